@@ -1,0 +1,1 @@
+//! A neural-network inference backend with the ONNXIFI C interface.
