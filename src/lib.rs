@@ -1,1 +1,3 @@
 //! A neural-network inference backend with the ONNXIFI C interface.
+
+pub mod pool;

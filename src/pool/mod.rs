@@ -142,7 +142,7 @@ fn run_ranges(len: usize, grain: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
 }
 
 fn run(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-    let threads = if tasks < 2 || tasks > crew::MAX_TASKS { 1 } else { threads() };
+    let threads = if (2..=crew::MAX_TASKS).contains(&tasks) { threads() } else { 1 };
     if threads > 1
         && let Some(mut workers) = WORKERS.try_take()
         // Checked again with the workers in hand, so that none can start after the last lease has gone.
