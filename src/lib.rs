@@ -1,3 +1,4 @@
 //! A neural-network inference backend with the ONNXIFI C interface.
 
 pub mod pool;
+pub mod simd;

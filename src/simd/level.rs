@@ -1,0 +1,93 @@
+//! Detection of the instruction sets that this processor has.
+
+use std::cell::Cell;
+
+use once_cell::sync::Lazy;
+
+use super::{Isa, Portable};
+
+/// An instruction set that this processor supports; [`dispatch!`](super::dispatch) turns it into a type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(super::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(super::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(super::Neon),
+    Portable(Portable<4>),
+    /// The shapes of AVX-512 in plain Rust, for testing them on machines that lack it.
+    #[cfg(test)]
+    Emulated16(Portable<16>),
+}
+
+impl Level {
+    /// Every supported instruction set, fastest first.
+    pub fn available() -> impl Iterator<Item = Level> {
+        let levels = [
+            #[cfg(target_arch = "x86_64")]
+            super::Avx512::detect().map(Level::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            super::Avx2::detect().map(Level::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            super::Neon::detect().map(Level::Neon),
+            Some(Level::Portable(Portable)),
+            #[cfg(test)]
+            Some(Level::Emulated16(Portable)),
+        ];
+        levels.into_iter().flatten()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon(_) => "neon",
+            Level::Portable(_) => "portable",
+            #[cfg(test)]
+            Level::Emulated16(_) => "emulated16",
+        }
+    }
+
+    /// The 32-bit lanes in a vector.
+    pub fn lanes(self) -> usize {
+        fn lanes_of<I: Isa>(_: I) -> usize {
+            I::LANES
+        }
+        super::dispatch!(self, |isa| lanes_of(isa))
+    }
+}
+
+static FASTEST: Lazy<Level> = Lazy::new(|| Level::available().next().unwrap_or(Level::Portable(Portable)));
+
+thread_local! {
+    static CHOSEN: Cell<Option<Level>> = const { Cell::new(None) };
+}
+
+/// The instruction set that kernels called from this thread use: the fastest, except inside [`with_level`].
+#[inline]
+pub fn level() -> Level {
+    CHOSEN.get().unwrap_or_else(|| *FASTEST)
+}
+
+/// Runs `body` with [`level`] giving `chosen` on this thread.
+pub fn with_level<R>(chosen: Level, body: impl FnOnce() -> R) -> R {
+    struct Restore(Option<Level>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            CHOSEN.set(self.0);
+        }
+    }
+    let _restore = Restore(CHOSEN.replace(Some(chosen)));
+    body()
+}
+
+/// Runs `body` once under each supported instruction set.
+pub fn for_each_level(mut body: impl FnMut(Level)) {
+    for level in Level::available() {
+        with_level(level, || body(level));
+    }
+}
