@@ -1,4 +1,5 @@
 //! A neural-network inference backend with the ONNXIFI C interface.
 
+pub mod options;
 pub mod pool;
 pub mod simd;

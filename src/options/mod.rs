@@ -1,0 +1,185 @@
+//! Every setting of the library, declared once.
+//!
+//! A row of the table below gives a field of [`Options`], a keyword (`num_threads`), a name for `onnxSetOption`
+//! (`glow_num_threads`), an environment variable (`GLOW_NUM_THREADS`) and a row of `docs/options.md`.
+//!
+//! ```
+//! let options = onnxifi::options::Options::default().with("num_threads", "2")?;
+//! assert_eq!(options.num_threads, 2);
+//! # Ok::<(), onnxifi::options::OptionError>(())
+//! ```
+
+mod device_kind;
+mod logging;
+#[cfg(test)]
+mod tests;
+mod value;
+
+pub use device_kind::DeviceKind;
+pub use log::LevelFilter;
+pub use logging::set_log_level;
+use value::OptionValue;
+
+/// Declares [`Options`] and [`TABLE`] from rows of `field or "alias": Type = default, in range;`.
+macro_rules! options {
+    ($($(#[doc = $help:literal])+ $name:ident $(or $alias:literal)?: $type:ty = $default:expr $(, in $range:expr)?;)+) => {
+        /// The library's settings. `docs/options.md` lists them.
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Options {
+            $($(#[doc = $help])+ pub $name: $type,)+
+        }
+
+        impl Default for Options {
+            fn default() -> Self {
+                Self { $($name: $default,)+ }
+            }
+        }
+
+        /// All options, in the manual's order.
+        pub static TABLE: &[Entry] = &[$(Entry {
+            keyword: stringify!($name),
+            aliases: &[$($alias)?],
+            help: concat!($($help),+).trim_ascii(),
+            accepts: || {
+                let values = <$type>::expected();
+                $(let values = format!("{values} from {} to {}", $range.start(), $range.end());)?
+                values
+            },
+            read: |options| options.$name.to_text(),
+            write: |options, text| {
+                options.$name = <$type>::from_text(text)$(.filter(|value| $range.contains(value)))??;
+                Some(())
+            },
+        },)+];
+    };
+}
+
+options! {
+    /// The kind of device that runs models. Through ONNXIFI, the kind behind IDs 0 and 1.
+    backend or "onnxifi_backend": DeviceKind = DeviceKind::Cpu;
+    /// Threads that one run may use, the caller included. 0 means every core that the process may use.
+    num_threads: usize = 0, in 0..=1024;
+    /// Devices of the chosen kind. 0 means all that are found, which for `CPU` and `Interpreter` is one per thread.
+    num_devices: usize = 1, in 0..=1024;
+    /// KiB of weights that each `CPU` device may hold. 0 means the machine's memory.
+    cpu_memory: u64 = 0;
+    /// KiB of weights that each `Interpreter` device may hold. 0 means the machine's memory.
+    interpreter_memory: u64 = 0;
+    /// Requests that compute at the same time. 0 means one per thread or per device, whichever is more.
+    max_active_requests: usize = 0, in 0..=1024;
+    /// Requests that may wait for their turn. One more is refused at once.
+    max_queue_size: usize = 1000;
+    /// Compiled variants kept of a model that can only be built once the ranks or values of some inputs are known.
+    max_specializations: usize = 16, in 1..=65536;
+    /// How much is logged to standard error.
+    log: LevelFilter = LevelFilter::Off;
+}
+
+/// One row of the options table.
+#[derive(Debug)]
+pub struct Entry {
+    /// The plain name, as Rust and Python spell it.
+    pub keyword: &'static str,
+    /// Other names of the same option.
+    pub aliases: &'static [&'static str],
+    /// What the option does.
+    pub help: &'static str,
+    accepts: fn() -> String,
+    read: fn(&Options) -> String,
+    write: fn(&mut Options, &str) -> Option<()>,
+}
+
+impl Entry {
+    /// Finds an option by its keyword or an alias, with or without the prefix `glow_`.
+    pub fn find(name: &str) -> Result<&'static Entry, OptionError> {
+        let plain = name.strip_prefix("glow_").unwrap_or(name);
+        let found = TABLE.iter().find(|entry| entry.names().any(|known| known == plain));
+        found.ok_or_else(|| OptionError::UnknownName { name: name.to_owned() })
+    }
+
+    /// The values that the option takes, in words.
+    pub fn accepts(&self) -> String {
+        (self.accepts)()
+    }
+
+    /// The default value, as text.
+    pub fn default_value(&self) -> String {
+        (self.read)(&Options::default())
+    }
+
+    fn names(&self) -> impl Iterator<Item = &'static str> {
+        std::iter::once(self.keyword).chain(self.aliases.iter().copied())
+    }
+
+    /// `spelling` is the name as the user gave it, for the message.
+    fn set(&self, options: &mut Options, spelling: &str, value: &str) -> Result<(), OptionError> {
+        (self.write)(options, value.trim()).ok_or_else(|| OptionError::BadValue {
+            name: spelling.to_owned(),
+            expected: self.accepts(),
+            found: value.to_owned(),
+        })
+    }
+}
+
+/// Why an option was refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum OptionError {
+    /// No option has this name.
+    #[error("unknown option {name:?}; the options are {}", keywords())]
+    UnknownName { name: String },
+    /// The option does not take this value.
+    #[error("option {name}: expected {expected}, found {found:?}")]
+    BadValue { name: String, expected: String, found: String },
+}
+
+fn keywords() -> String {
+    TABLE.iter().map(|entry| entry.keyword).collect::<Vec<_>>().join(", ")
+}
+
+impl Options {
+    /// The defaults, overridden by the `GLOW_*` environment variables.
+    pub fn from_env() -> Result<Self, OptionError> {
+        Self::from_env_and(&[] as &[(&str, &str)])
+    }
+
+    /// The defaults, overridden by the environment and then by `settings`, which are pairs of name and value.
+    /// A variable that a setting overrides is not read.
+    pub fn from_env_and(settings: &[(impl AsRef<str>, impl AsRef<str>)]) -> Result<Self, OptionError> {
+        let settings: Vec<_> = settings.iter().map(|(name, value)| (name.as_ref(), value.as_ref())).collect();
+        Self::layered(&|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()), &settings)
+    }
+
+    fn layered(environment: &dyn Fn(&str) -> Option<String>, settings: &[(&str, &str)]) -> Result<Self, OptionError> {
+        let mut options = Self::default();
+        let mut settled = Vec::new();
+        for (name, value) in settings {
+            let entry = Entry::find(name)?;
+            entry.set(&mut options, name, value)?;
+            settled.push(entry.keyword);
+        }
+        for entry in TABLE.iter().filter(|entry| !settled.contains(&entry.keyword)) {
+            for variable in entry.names().map(|name| format!("GLOW_{}", name.to_ascii_uppercase())) {
+                if let Some(value) = environment(&variable).filter(|value| !value.trim().is_empty()) {
+                    entry.set(&mut options, &variable, &value)?;
+                }
+            }
+        }
+        Ok(options)
+    }
+
+    /// Sets one option from text. A refused value changes nothing.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), OptionError> {
+        Entry::find(name)?.set(self, name, value)
+    }
+
+    /// [`Options::set`] for chains of calls.
+    pub fn with(mut self, name: &str, value: &str) -> Result<Self, OptionError> {
+        self.set(name, value)?;
+        Ok(self)
+    }
+
+    /// One option's value, as text that [`Options::set`] takes.
+    pub fn get(&self, name: &str) -> Result<String, OptionError> {
+        Ok((Entry::find(name)?.read)(self))
+    }
+}
