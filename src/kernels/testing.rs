@@ -1,0 +1,128 @@
+//! What the kernels' tests share: seeded data, guarded outputs and definitions in double precision.
+
+use std::fmt::Debug;
+
+use super::activation::Activation;
+use crate::{pool, simd};
+
+/// Runs `cases` times on every instruction set, with threads at hand.
+pub fn sweep(cases: usize, mut case: impl FnMut(&mut Random)) {
+    let _lease = pool::Lease::new(3);
+    let mut random = Random::new(cases as u64);
+    simd::for_each_level(|_| (0..cases).for_each(|_| case(&mut random)));
+}
+
+/// A seeded linear congruential generator.
+pub struct Random(u64);
+
+impl Random {
+    pub fn new(seed: u64) -> Self {
+        Self(seed.wrapping_mul(0x9E37_79B9_7F4A_7C15))
+    }
+
+    fn next(&mut self) -> u32 {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 32) as u32
+    }
+
+    /// A number from `low` to `high`, both included.
+    pub fn size(&mut self, low: usize, high: usize) -> usize {
+        low + ((u64::from(self.next()) * (high - low + 1) as u64) >> 32) as usize
+    }
+
+    pub fn flag(&mut self) -> bool {
+        self.size(0, 1) == 1
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.size(0, choices.len() - 1)]
+    }
+
+    /// Values spread evenly between `-scale` and `scale`.
+    pub fn floats(&mut self, len: usize, scale: f32) -> Vec<f32> {
+        (0..len).map(|_| self.next() as i32 as f32 / i32::MAX as f32 * scale).collect()
+    }
+}
+
+const GUARD: f32 = -7.777e33;
+const GUARD_LEN: usize = 33;
+
+/// An output with known values on both sides, which a kernel must leave alone.
+pub struct Guarded(Vec<f32>);
+
+impl Guarded {
+    pub fn new(len: usize) -> Self {
+        Self(vec![GUARD; len + 2 * GUARD_LEN])
+    }
+
+    pub fn holding(values: &[f32]) -> Self {
+        let mut guarded = Self::new(values.len());
+        guarded.slice().copy_from_slice(values);
+        guarded
+    }
+
+    pub fn slice(&mut self) -> &mut [f32] {
+        let end = self.0.len() - GUARD_LEN;
+        &mut self.0[GUARD_LEN..end]
+    }
+
+    /// Checks the guards, and each value to `tolerance` times its size or 1, whichever is more.
+    #[track_caller]
+    pub fn assert_close(mut self, expected: impl IntoIterator<Item = f64>, tolerance: f64, case: &dyn Debug) {
+        let level = simd::level().name();
+        let mut guards = self.0[..GUARD_LEN].iter().chain(&self.0[self.0.len() - GUARD_LEN..]);
+        assert!(guards.all(|&x| x == GUARD), "wrote outside the output on {level}: {case:?}");
+        let expected: Vec<f64> = expected.into_iter().collect();
+        assert_eq!(expected.len(), self.slice().len(), "{case:?}");
+        for (at, (&found, expected)) in self.slice().iter().zip(expected).enumerate() {
+            let found = f64::from(found);
+            let close = expected.is_finite() && (found - expected).abs() <= tolerance * expected.abs().max(1.0);
+            let same = found == expected || (found.is_nan() && expected.is_nan());
+            assert!(close || same, "element {at} is {found}, not {expected}, on {level}: {case:?}");
+        }
+    }
+}
+
+pub const ACTIVATIONS: [Activation; 11] = [
+    Activation::Identity,
+    Activation::Relu,
+    Activation::Clip { min: -0.5, max: 6.0 },
+    Activation::LeakyRelu { alpha: 0.1 },
+    Activation::Gelu,
+    Activation::GeluTanh,
+    Activation::Silu,
+    Activation::Sigmoid,
+    Activation::Tanh,
+    Activation::HardSigmoid { alpha: 0.2, beta: 0.5 },
+    Activation::HardSwish,
+];
+
+/// The definition of each activation.
+pub fn activate(activation: Activation, x: f64) -> f64 {
+    match activation {
+        Activation::Identity => x,
+        Activation::Relu => x.clamp(0.0, f64::INFINITY),
+        Activation::Clip { min, max } => x.clamp(min.into(), max.into()),
+        Activation::LeakyRelu { alpha } => x * if x < 0.0 { alpha.into() } else { 1.0 },
+        Activation::Gelu => 0.5 * x * (1.0 + erf(x / 2f64.sqrt())),
+        Activation::GeluTanh => 0.5 * x * (1.0 + (0.797_884_560_802_865 * (x + 0.044_715 * x.powi(3))).tanh()),
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Activation::Tanh => x.tanh(),
+        Activation::HardSigmoid { alpha, beta } => (f64::from(alpha) * x + f64::from(beta)).clamp(0.0, 1.0),
+        Activation::HardSwish => x * (x / 6.0 + 0.5).clamp(0.0, 1.0),
+    }
+}
+
+/// The error function, from its series of positive terms.
+pub fn erf(x: f64) -> f64 {
+    if x.abs() > 6.0 {
+        return x.signum();
+    }
+    let (mut term, mut sum) = (x, x);
+    for n in 1..150 {
+        term *= 2.0 * x * x / f64::from(2 * n + 1);
+        sum += term;
+    }
+    sum * (-x * x).exp() * std::f64::consts::FRAC_2_SQRT_PI
+}
