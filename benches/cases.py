@@ -1,0 +1,189 @@
+"""What is timed: a model file, its inputs, and the ratio that the project aims for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from .samples import PHOTOGRAPHS, Array, Feed, indices, noise, photograph, tokens
+
+# An engine's session: takes named inputs, returns all outputs in the model's order.
+Run = Callable[[Feed], list[Array]]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    title: str
+    # The first feed is timed. All are checked.
+    feeds: Callable[[], list[Feed]]
+    # The file's name in the model folder, where it is not the case's.
+    file: str | None = None
+    target: float | None = None
+    # Of the largest value in each reference output.
+    tolerance: float = 1e-4
+    # Replaces the single call, for work that takes many.
+    driver: Callable[[Run, Feed], list[Array]] | None = None
+
+    @property
+    def model(self) -> str:
+        return self.file or self.name
+
+    def bind(self, run: Run) -> Run:
+        return partial(self.driver, run) if self.driver else run
+
+
+def images(batch: int, height: int, width: int) -> Callable[[], list[Feed]]:
+    def feeds() -> list[Feed]:
+        photographs = [photograph(height, width, PHOTOGRAPHS[index % len(PHOTOGRAPHS)]) for index in range(batch)]
+        return [{"image": np.concatenate(photographs)}, {"image": noise(batch, 3, height, width)}]
+
+    return feeds
+
+
+def random_input(name: str, *shape: int) -> Callable[[], list[Feed]]:
+    return lambda: [{name: noise(*shape, seed=seed)} for seed in range(2)]
+
+
+def bert_feed(ids: Array) -> Feed:
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+
+def sentences(length: int) -> Callable[[], list[Feed]]:
+    def feeds() -> list[Feed]:
+        padded = bert_feed(indices(30_000, 3, length))
+        padded["attention_mask"][1, length // 2 :] = 0
+        return [bert_feed(tokens("Xenova/all-MiniLM-L6-v2", length)), padded]
+
+    return feeds
+
+
+def clicks(rows: int = 200_000) -> list[Feed]:
+    bags = {f"indices_{table}": indices(rows, 64, 80, seed=table) for table in range(8)}
+    return [{"dense": noise(64, 13), **bags}]
+
+
+def piper_phonemes() -> list[Feed]:
+    # Noise scales of 0 make the voice deterministic.
+    scales = np.array([0, 1, 0], dtype=np.float32)
+    return [{"input": 14 + indices(26, 1, 60), "input_lengths": np.array([60]), "scales": scales}]
+
+
+def kokoro_phonemes() -> list[Feed]:
+    ids = np.pad(43 + indices(26, 1, 20), ((0, 0), (1, 1)))
+    return [{"input_ids": ids, "style": 0.1 * noise(1, 256), "speed": np.ones(1, dtype=np.float32)}]
+
+
+def whisper_prefixes() -> list[Feed]:
+    return [{"input_ids": indices(50_000, 1, length), "encoded": noise(1, 1500, 384)} for length in (24, 1)]
+
+
+PROMPT_LENGTH = 16
+GENERATED = 32
+
+
+def generate(run: Run, feed: Feed) -> list[Array]:
+    """Reads a prompt, then one token for each call. The tokens are given, so that all engines take the same path."""
+    ids = feed["tokens"]
+    slots = [f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value")]
+    cache = [np.zeros((1, 12, 0, 64), dtype=np.float32)] * len(slots)
+    scores = []
+    start = 0
+    for end in range(PROMPT_LENGTH, ids.shape[1] + 1):
+        step = {
+            "input_ids": ids[:, start:end],
+            "attention_mask": np.ones((1, end), dtype=np.int64),
+            "position_ids": np.arange(start, end)[None],
+        }
+        logits, *cache = run(step | dict(zip(slots, cache, strict=True)))
+        scores.append(logits[0, -1])
+        start = end
+    return [np.stack(scores), *cache]
+
+
+IMAGENET = images(1, 224, 224)
+
+HEADLINE = [
+    Case("resnet18", "ResNet-18", IMAGENET, target=1.8),
+    Case("resnet50", "ResNet-50", IMAGENET, target=1.4),
+    Case("mobilenetv2", "MobileNetV2", IMAGENET, target=1.3),
+    Case("vit", "ViT-B/16", IMAGENET, target=1.25),
+    Case("minilm-16", "MiniLM-L6, 16 tokens", sentences(16), file="minilm", target=1.4),
+    Case("minilm-128", "MiniLM-L6, 128 tokens", sentences(128), file="minilm", target=1.35),
+    Case("dlrm", "DLRM, batch 64", clicks, target=3),
+    Case("mlp", "MLP 64-64-64-10", random_input("x", 1, 64), target=3),
+]
+
+HELD_OUT = [
+    Case("resnext50", "ResNeXt-50, 199 x 231", images(1, 199, 231)),
+    Case("regnety", "RegNetY-800MF, batch 4, 160 x 160", images(4, 160, 160)),
+    Case("efficientnet", "EfficientNet-B0, 237 x 253", images(1, 237, 253)),
+    Case("deeplab", "DeepLabV3-MobileNetV3, 257 x 321", images(1, 257, 321)),
+    Case("convnext", "ConvNeXt-pico, batch 2, 192 x 160", images(2, 192, 160)),
+    Case("inception", "Inception-v3, 299 x 299", images(1, 299, 299)),
+    Case("shufflenet", "ShuffleNetV2, batch 3, 211 x 211", images(3, 211, 211)),
+    Case("unet", "U-Net, 168 x 216", images(1, 168, 216)),
+    Case("wav2vec2", "wav2vec 2.0, 3 layers, 1.7 s", random_input("audio", 1, 27_311)),
+    Case("gru", "GRU, 2 layers, batch 6, 77 steps", random_input("frames", 6, 77, 80)),
+    Case("long-attention", "BERT, 3 layers, 1,500 tokens", lambda: [{"input_ids": indices(8000, 1, 1500)}]),
+]
+
+APPLICATIONS = [
+    Case("piper", "Piper, 60 phonemes", piper_phonemes, target=1),
+    Case("kokoro", "Kokoro-82M, 20 phonemes", kokoro_phonemes, target=1),
+    Case("whisper-encoder", "Whisper-tiny encoder", random_input("mel", 1, 80, 3000), target=1),
+    Case("whisper-decoder", "Whisper-tiny decoder, 24 tokens", whisper_prefixes, target=1),
+    Case("detr", "DETR, 416 x 640", images(1, 416, 640), target=1),
+    Case("bilstm", "Bidirectional LSTM, 2 layers, 100 steps", random_input("frames", 1, 100, 128), target=1),
+    Case(
+        "distilgpt2",
+        f"distilgpt2, {PROMPT_LENGTH} + {GENERATED} tokens",
+        lambda: [{"tokens": tokens("distilbert/distilgpt2", PROMPT_LENGTH + GENERATED)}],
+        target=1,
+        driver=generate,
+    ),
+]
+
+# One value that rounds the other way moves an int8 result by whole steps, so correct engines differ by far more.
+INT8_TOLERANCE = 0.1
+
+QUANTIZED = [
+    Case("resnet50-int8", "ResNet-50, int8", IMAGENET, target=1.15, tolerance=INT8_TOLERANCE),
+    Case("minilm-int8", "MiniLM-L6, int8, 128 tokens", sentences(128), target=1.4, tolerance=INT8_TOLERANCE),
+]
+
+
+def spellings(model: str, feeds: Callable[[], list[Feed]], *variants: str) -> list[Case]:
+    return [Case(f"{model}-{variant}", f"{model}, {variant}", feeds) for variant in variants]
+
+
+EXPORTERS = [
+    *spellings("resnet18", IMAGENET, "external", "opset9", "opset11", "opset13", "opset17"),
+    *spellings("resnet50", IMAGENET, "opset9", "opset17"),
+    *spellings("mobilenetv2", IMAGENET, "opset9", "opset11", "opset13", "opset17"),
+    *spellings("vit", IMAGENET, "opset11", "opset17"),
+    *spellings("minilm", sentences(128), "exported", "opset13", "opset17"),
+    *spellings("dlrm", partial(clicks, rows=1000), "opset11", "opset17"),
+    *spellings("mlp", random_input("x", 1, 64), "opset9", "opset17"),
+]
+
+SUITES = {
+    "headline": HEADLINE,
+    "held-out": HELD_OUT,
+    "applications": APPLICATIONS,
+    "quantized": QUANTIZED,
+    "exporters": EXPORTERS,
+}
+CASES = {case.name: case for suite in SUITES.values() for case in suite}
+
+
+def select(names: list[str]) -> list[Case]:
+    """Resolves names of suites, cases and model files. Raises `ValueError` for any other name."""
+    chosen: list[Case] = []
+    for name in names:
+        matches = SUITES.get(name) or [case for case in CASES.values() if name in ("all", case.name, case.model)]
+        if not matches:
+            raise ValueError(f"no suite or model is called {name!r}; choose from {', '.join([*SUITES, *CASES])}")
+        chosen += matches
+    return list(dict.fromkeys(chosen))

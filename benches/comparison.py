@@ -1,0 +1,54 @@
+"""All engines on one case: rounds of turns, and the ratios that follow from them."""
+
+from dataclasses import dataclass, field
+
+from . import turn
+from .cases import Case
+from .engines import OURS
+from .turn import Measurement
+
+
+@dataclass
+class Comparison:
+    case: Case
+    threads: int
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def add(self, engine: str, new: Measurement) -> None:
+        """Keeps the best round, since a noisy machine only ever adds time, but the worst error."""
+        old = self.measurements.get(engine, new)
+        self.measurements[engine] = Measurement(
+            median_ms=min(old.median_ms, new.median_ms),
+            load_ms=min(old.load_ms, new.load_ms),
+            peak_mib=min(old.peak_mib, new.peak_mib),
+            error=max(old.error, new.error),
+        )
+
+    def is_accurate(self, engine: str) -> bool:
+        return engine in self.measurements and self.measurements[engine].error <= self.case.tolerance
+
+    def best_peer(self, figure: str) -> float | None:
+        peers = (getattr(measured, figure) for engine, measured in self.measurements.items() if engine != OURS)
+        return min(peers, default=None)
+
+    def ratio(self, figure: str = "median_ms") -> float | None:
+        """Returns the best peer's figure over ours. A wrong answer earns no ratio."""
+        peer = self.best_peer(figure)
+        if peer is None or not self.is_accurate(OURS):
+            return None
+        return peer / float(getattr(self.measurements[OURS], figure))
+
+
+def compare(case: Case, engines: list[str], threads: int, rounds: int, seconds: float) -> Comparison:
+    comparison = Comparison(case, threads)
+    for _ in range(rounds):
+        for engine in engines:
+            if engine in comparison.failures:
+                continue
+            try:
+                comparison.add(engine, turn.take(case, engine, threads, seconds))
+            except turn.TurnError as error:
+                comparison.failures[engine] = str(error)
+                comparison.measurements.pop(engine, None)
+    return comparison

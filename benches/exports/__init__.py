@@ -1,0 +1,1 @@
+"""Recipes for the benchmark's model files. Only this package needs PyTorch."""

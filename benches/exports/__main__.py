@@ -1,0 +1,98 @@
+"""Writes model files into the model folder: `python -m benches.exports NAME...`, or `--list`."""
+
+import argparse
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import torch
+
+from .. import store
+from . import applications, headline, held_out, quantized
+from .recipe import Network, Recipe, exported, fetched, traced
+
+
+def any_batch(build: Callable[[], Network]) -> Callable[[], Network]:
+    def rebuild() -> Network:
+        network = build()
+        return replace(network, symbols={name: {0: "batch"} for name in network.inputs} | network.symbols)
+
+    return rebuild
+
+
+RECIPES: dict[str, Recipe] = {
+    "mlp": exported(headline.mlp),
+    "minilm": fetched("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "resnet18": exported(headline.resnet18),
+    "resnet50": exported(headline.resnet50),
+    "mobilenetv2": exported(headline.mobilenetv2),
+    "vit": exported(headline.vit),
+    "dlrm": exported(headline.dlrm),
+    "resnext50": exported(held_out.resnext50),
+    "regnety": exported(held_out.regnety),
+    "efficientnet": exported(held_out.efficientnet),
+    "deeplab": exported(held_out.deeplab),
+    "convnext": exported(held_out.convnext),
+    "inception": exported(held_out.inception),
+    "shufflenet": exported(held_out.shufflenet),
+    "unet": exported(held_out.unet),
+    "wav2vec2": exported(held_out.wav2vec2),
+    "gru": traced(held_out.gru, 17),
+    "long-attention": exported(held_out.long_attention),
+    "piper": fetched("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+    "kokoro": fetched("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "whisper-encoder": exported(applications.whisper_encoder),
+    "whisper-decoder": exported(applications.whisper_decoder),
+    "detr": exported(applications.detr),
+    "bilstm": traced(applications.bilstm, 17),
+    "distilgpt2": exported(applications.distilgpt2),
+    "resnet50-int8": quantized.resnet50_qdq,
+    "minilm-int8": fetched("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    # The same networks as other exporters and opsets spell them.
+    "resnet18-external": exported(headline.resnet18, external_data=True),
+    "minilm-exported": exported(headline.minilm),
+    **{f"resnet18-opset{opset}": traced(any_batch(headline.resnet18), opset) for opset in (9, 11, 13, 17)},
+    **{f"resnet50-opset{opset}": traced(any_batch(headline.resnet50), opset) for opset in (9, 17)},
+    **{f"mobilenetv2-opset{opset}": traced(any_batch(headline.mobilenetv2), opset) for opset in (9, 11, 13, 17)},
+    **{f"mlp-opset{opset}": traced(any_batch(headline.mlp), opset) for opset in (9, 17)},
+    **{f"dlrm-opset{opset}": traced(any_batch(partial(headline.dlrm, rows=1000)), opset) for opset in (11, 17)},
+    "vit-opset11": traced(any_batch(partial(headline.vit, "eager")), 11),
+    "vit-opset17": traced(any_batch(headline.vit), 17),
+    "minilm-opset13": traced(partial(headline.minilm, "eager"), 13),
+    "minilm-opset17": traced(headline.minilm, 17),
+}
+
+
+def make(name: str) -> None:
+    print(f"making {store.model_path(name)}", file=sys.stderr)
+    torch.manual_seed(0)
+    # Through a scratch folder, so that an interrupted export never looks like a finished one.
+    with tempfile.TemporaryDirectory(dir=store.folder()) as scratch:
+        RECIPES[name](Path(scratch) / store.model_path(name).name)
+        for file in sorted(Path(scratch).iterdir(), reverse=True):
+            file.replace(store.folder() / file.name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benches.exports", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--list", action="store_true", help="print the known names")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in RECIPES]:
+        parser.error(f"no such model: {', '.join(unknown)}")
+    if arguments.list:
+        print("\n".join(RECIPES))
+    warnings.simplefilter("ignore")
+    for name in arguments.names:
+        make(name)
+
+
+if __name__ == "__main__":
+    main()

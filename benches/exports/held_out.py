@@ -1,0 +1,102 @@
+"""Other families at odd sizes, with seeded random weights. Replace a model once a kernel has been tuned on it."""
+
+import timm
+import torch
+from torch import Tensor, nn
+from torchvision import models
+
+from .recipe import Call, Network, with_plausible_weights
+
+
+def image_network(module: nn.Module, batch: int, height: int, width: int) -> Network:
+    module = with_plausible_weights(module, torch.randn(4, 3, height, width))
+    return Network(module, {"image": torch.randn(batch, 3, height, width)}, ["output"])
+
+
+def resnext50() -> Network:
+    return image_network(models.resnext50_32x4d(), 1, 199, 231)
+
+
+def regnety() -> Network:
+    return image_network(models.regnet_y_800mf(), 4, 160, 160)
+
+
+def efficientnet() -> Network:
+    return image_network(models.efficientnet_b0(), 1, 237, 253)
+
+
+def deeplab() -> Network:
+    model = models.segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None)
+    return image_network(Call(model, lambda model, image: model(image)["out"]), 1, 257, 321)
+
+
+def convnext() -> Network:
+    return image_network(timm.create_model("convnext_pico"), 2, 192, 160)
+
+
+def inception() -> Network:
+    return image_network(models.inception_v3(aux_logits=False, init_weights=False), 1, 299, 299)
+
+
+def shufflenet() -> Network:
+    return image_network(models.shufflenet_v2_x1_0(), 3, 211, 211)
+
+
+class UNet(nn.Module):
+    def __init__(self, widths: list[int], classes: int) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(self.stage(a, b) for a, b in zip([3, *widths], widths, strict=False))
+        steps = list(zip(widths[1:], widths, strict=False))[::-1]
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 2, stride=2) for wide, narrow in steps)
+        self.up = nn.ModuleList(self.stage(2 * narrow, narrow) for _, narrow in steps)
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    @staticmethod
+    def stage(inputs: int, outputs: int) -> nn.Sequential:
+        layers: list[nn.Module] = []
+        for channels in (inputs, outputs):
+            layers += [nn.Conv2d(channels, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+        return nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips: list[Tensor] = []
+        for stage in self.down:
+            x = stage(nn.functional.max_pool2d(x, 2) if skips else x)
+            skips.append(x)
+        for grow, stage, skip in zip(self.grow, self.up, skips[-2::-1], strict=True):
+            x = stage(torch.cat([skip, grow(x)], dim=1))
+        return self.head(x)
+
+
+def unet() -> Network:
+    return image_network(UNet([24, 48, 96, 192], classes=5), 1, 168, 216)
+
+
+def wav2vec2() -> Network:
+    from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+
+    model = with_plausible_weights(Wav2Vec2ForCTC(Wav2Vec2Config(num_hidden_layers=3)))
+    return Network(Call(model, lambda model, audio: model(audio).logits), {"audio": torch.randn(1, 27_311)}, ["logits"])
+
+
+def gru() -> Network:
+    model = nn.GRU(80, 320, num_layers=2, batch_first=True)
+    return Network(model, {"frames": torch.randn(6, 77, 80)}, ["output", "state"])
+
+
+def long_attention() -> Network:
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig.from_dict(
+        {
+            "vocab_size": 8000,
+            "hidden_size": 256,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 4,
+            "intermediate_size": 1024,
+            "max_position_embeddings": 2048,
+            "initializer_range": 0.06,
+        }
+    )
+    model = Call(with_plausible_weights(BertModel(config)), lambda model, ids: model(ids).last_hidden_state)
+    return Network(model, {"input_ids": torch.randint(8000, (1, 1500))}, ["last_hidden_state"])
