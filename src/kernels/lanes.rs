@@ -22,6 +22,21 @@ macro_rules! for_vectors {
 }
 pub(crate) use for_vectors;
 
+/// Repeats `$body` for each `$index` below the constant `$count`, at most 20. The compiler gives up on unrolling a
+/// loop whose body has branches, and then keeps its arrays in memory instead of registers.
+macro_rules! unroll {
+    ($index:ident in $count:expr, $body:block) => {
+        $crate::kernels::lanes::unroll!(@each $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19)
+    };
+    (@each $index:ident, $count:expr, $body:block, $($value:literal)*) => {{
+        $(if const { $value < $count } {
+            let $index: usize = std::convert::identity($value);
+            $body
+        })*
+    }};
+}
+pub(crate) use unroll;
+
 /// Reads `count` lanes and zeroes the others; a constant full count costs no mask.
 ///
 /// # Safety

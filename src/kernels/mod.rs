@@ -5,7 +5,20 @@
 //! fault of the caller and panic.
 
 pub mod activation;
+pub mod attention;
+pub mod copy;
+pub mod depthwise;
+pub mod fold;
 pub mod lanes;
 pub mod math;
+pub mod norm;
+pub mod pooling;
+pub mod reduce;
+pub mod slide;
+pub mod softmax;
 #[cfg(test)]
 pub mod testing;
+pub mod walk;
+
+/// The bytes of plain copying that are worth a task, about a microsecond. Costlier kernels scale it down.
+const GRAIN_BYTES: usize = 64 << 10;

@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 
 use super::activation::Activation;
+use super::slide::Slide;
 use crate::{pool, simd};
 
 /// Runs `cases` times on every instruction set, with threads at hand.
@@ -125,4 +126,31 @@ pub fn erf(x: f64) -> f64 {
         sum += term;
     }
     sum * (-x * x).exp() * std::f64::consts::FRAC_2_SQRT_PI
+}
+
+/// Every index of `shape`, in row-major order.
+pub fn coordinates(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
+    (0..shape.iter().product()).map(move |mut rest: usize| {
+        let mut index = vec![0; shape.len()];
+        for (at, len) in index.iter_mut().zip(shape).rev() {
+            (*at, rest) = (rest % len, rest / len);
+        }
+        index
+    })
+}
+
+/// A window over at most `longest` positions, with any stride, dilation and padding.
+pub fn slide(random: &mut Random, longest: usize) -> Slide {
+    let (kernel, stride, dilation) =
+        (random.pick(&[1, 2, 3, 3, 3, 5, 7]), random.pick(&[1, 1, 2, 2, 3]), random.pick(&[1, 1, 1, 2]));
+    let span = (kernel - 1) * dilation + 1;
+    let (pad_before, pad_after) = (random.size(0, kernel - 1), random.size(0, kernel - 1));
+    let input = random.size(1, longest).max(span.saturating_sub(pad_before + pad_after));
+    let output = (input + pad_before + pad_after - span) / stride + 1;
+    Slide { input, output, kernel, stride, dilation, pad_before, pad_after }
+}
+
+/// The input position under `tap` at `output`, unless it is padding.
+pub fn tapped(slide: &Slide, output: usize, tap: usize) -> Option<usize> {
+    (output * slide.stride + tap * slide.dilation).checked_sub(slide.pad_before).filter(|&at| at < slide.input)
 }

@@ -1,0 +1,254 @@
+//! Attention for a block of queries, with one query in each vector lane.
+//!
+//! In that layout both products broadcast single values of the keys and values, which therefore need no packing,
+//! and the softmax needs no step across lanes. Keys come in blocks whose scores stay in the first-level cache; the
+//! running maximum and sum follow Milakov and Gimelshein, "Online normalizer calculation for softmax" (2018).
+//!
+//! A tile is 8 rows (4 with 16 registers) by up to 3 vectors.
+
+use std::ops::Range;
+
+use super::{Attention, Head};
+use crate::kernels::{copy, math};
+use crate::simd::{self, Isa, Level};
+
+pub(super) const MAX_VECTORS: usize = 3;
+const MAX_ROWS: usize = 8;
+const KEY_BLOCK: usize = 64;
+
+pub(super) fn scratch_len(job: &Attention, lanes: usize) -> usize {
+    (job.depth + job.value_depth.next_multiple_of(MAX_ROWS) + 2 * KEY_BLOCK) * MAX_VECTORS * lanes
+}
+
+/// # Safety
+/// `head` must be valid for the sizes in `job`, and no other thread may write the output rows of `queries`.
+pub(super) unsafe fn attend(level: Level, job: &Attention, head: Head, queries: Range<usize>, scratch: &mut [f32]) {
+    let width = queries.len().next_multiple_of(level.lanes());
+    let (transposed, scratch) = scratch.split_at_mut(job.depth * width);
+    let (sums, scratch) = scratch.split_at_mut(job.value_depth.next_multiple_of(MAX_ROWS) * width);
+    let (scores, mask) = scratch[..2 * KEY_BLOCK * width].split_at_mut(KEY_BLOCK * width);
+    // Idle lanes must not hold subnormal leftovers, which are slow on some processors.
+    if queries.len() < width {
+        transposed.fill(0.0);
+        mask.fill(0.0);
+    }
+    let (first, count, stride) = (queries.start, queries.len(), job.query.strides[2]);
+    let block = Block {
+        level,
+        job,
+        head,
+        queries,
+        transposed: transposed.as_mut_ptr(),
+        sums: sums.as_mut_ptr(),
+        scores: scores.as_mut_ptr(),
+        mask: mask.as_mut_ptr(),
+    };
+    macro_rules! run {
+        ($vectors:literal) => {
+            simd::dispatch!(level, |isa| block.run::<_, $vectors>(isa))
+        };
+    }
+    // SAFETY: by the caller's promise, and the scratch parts have the sizes that `Block` states.
+    unsafe {
+        let query = head.query.wrapping_add(first * stride);
+        copy::transpose(level, query, stride, block.transposed, width, count, job.depth);
+        match width / level.lanes() {
+            1 => run!(1),
+            2 => run!(2),
+            _ => run!(3),
+        }
+        let out = head.out.add(first * head.out_stride);
+        copy::transpose(level, block.sums, width, out, head.out_stride, job.value_depth, count);
+    }
+}
+
+/// The working matrices all have one column per lane.
+struct Block<'a> {
+    level: Level,
+    job: &'a Attention<'a>,
+    head: Head,
+    queries: Range<usize>,
+    /// The queries: `depth` rows.
+    transposed: *mut f32,
+    /// The weighted values so far: `value_depth` rows, rounded up to whole tiles.
+    sums: *mut f32,
+    /// `KEY_BLOCK` rows each.
+    scores: *mut f32,
+    mask: *mut f32,
+}
+
+#[allow(clippy::needless_range_loop, reason = "constant bounds keep the tiles in registers")]
+impl Block<'_> {
+    /// Leaves the transposed output in `sums`. Its safety is that of [`attend`], as for the methods below.
+    #[inline(always)]
+    unsafe fn run<I: Isa, const VECTORS: usize>(&self, isa: I) {
+        let (job, width) = (self.job, VECTORS * I::LANES);
+        // Starting from the least finite value keeps a block of minus infinities from giving NaN.
+        let (mut max, mut total) = ([isa.splat(f32::MIN); VECTORS], [isa.zero(); VECTORS]);
+        let seen = job.keys_seen(self.queries.end);
+        // SAFETY: by the caller's promise.
+        unsafe {
+            for first in (0..seen).step_by(KEY_BLOCK) {
+                let keys = first..seen.min(first + KEY_BLOCK);
+                self.score::<I, VECTORS>(isa, keys.clone());
+                self.apply_masks::<I, VECTORS>(isa, keys.clone());
+                let shrink = self.exponentiate(isa, keys.len(), &mut max, &mut total);
+                self.weigh(isa, keys, shrink);
+            }
+            for vector in 0..VECTORS {
+                let (blind, scale) = (isa.eq(total[vector], isa.zero()), isa.div(isa.splat(1.0), total[vector]));
+                for row in 0..job.value_depth {
+                    let at = self.sums.add(row * width + vector * I::LANES);
+                    isa.write(at, isa.select(blind, isa.splat(job.unattended), isa.mul(isa.read(at), scale)));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn score<I: Isa, const VECTORS: usize>(&self, isa: I, keys: Range<usize>) {
+        let (job, stride) = (self.job, self.job.key.strides[2]);
+        for first in keys.clone().step_by(tile_rows::<I>()) {
+            let mut rows = [self.head.key; MAX_ROWS];
+            for row in 0..tile_rows::<I>() {
+                // Rows past the end repeat the last one, and nobody reads their results.
+                rows[row] = self.head.key.wrapping_add((first + row).min(keys.end - 1) * stride);
+            }
+            let mut tile = [[isa.zero(); VECTORS]; MAX_ROWS];
+            // SAFETY: by the caller's promise.
+            unsafe {
+                multiply(isa, &mut tile, rows, 1, self.transposed, job.depth);
+                for row in 0..tile_rows::<I>() {
+                    for vector in 0..VECTORS {
+                        let at = ((first - keys.start + row) * VECTORS + vector) * I::LANES;
+                        isa.write(self.scores.add(at), isa.mul(tile[row][vector], isa.splat(job.scale)));
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn apply_masks<I: Isa, const VECTORS: usize>(&self, isa: I, keys: Range<usize>) {
+        let (job, width) = (self.job, VECTORS * I::LANES);
+        // SAFETY: by the caller's promise.
+        unsafe {
+            if let (Some(mask), Some(start)) = (job.mask, self.head.mask) {
+                let stride = mask.strides[2];
+                let start = start.add(self.queries.start * stride + keys.start);
+                if stride != 0 {
+                    copy::transpose(self.level, start, stride, self.mask, width, self.queries.len(), keys.len());
+                }
+                for key in 0..keys.len() {
+                    for vector in 0..VECTORS {
+                        let at = key * width + vector * I::LANES;
+                        let added = if stride == 0 { isa.splat(*start.add(key)) } else { isa.read(self.mask.add(at)) };
+                        isa.write(self.scores.add(at), isa.add(isa.read(self.scores.add(at)), added));
+                    }
+                }
+            }
+            let seen_by_all = job.keys_seen(self.queries.start + 1);
+            for key in seen_by_all.max(keys.start)..keys.end {
+                for vector in 0..VECTORS {
+                    let too_early = (key + 1 - seen_by_all).saturating_sub(vector * I::LANES).min(I::LANES);
+                    let at = self.scores.add((key - keys.start) * width + vector * I::LANES);
+                    isa.write(at, isa.select(isa.first_lanes(too_early), isa.splat(f32::NEG_INFINITY), isa.read(at)));
+                }
+            }
+        }
+    }
+
+    /// Turns scores into weights relative to the new maximum, and returns the factor for the earlier ones.
+    #[inline(always)]
+    unsafe fn exponentiate<I: Isa, const VECTORS: usize>(
+        &self,
+        isa: I,
+        keys: usize,
+        max: &mut [I::F32; VECTORS],
+        total: &mut [I::F32; VECTORS],
+    ) -> [I::F32; VECTORS] {
+        let (mut shrink, mut sum) = (*max, [isa.zero(); VECTORS]);
+        // SAFETY: `scores` has a row for each key.
+        unsafe {
+            for key in 0..keys {
+                for vector in 0..VECTORS {
+                    max[vector] = isa.max(isa.read(self.scores.add((key * VECTORS + vector) * I::LANES)), max[vector]);
+                }
+            }
+            for key in 0..keys {
+                for vector in 0..VECTORS {
+                    let at = self.scores.add((key * VECTORS + vector) * I::LANES);
+                    let weight = math::exp_bounded(isa, isa.sub(isa.read(at), max[vector]));
+                    isa.write(at, weight);
+                    sum[vector] = isa.add(sum[vector], weight);
+                }
+            }
+        }
+        for vector in 0..VECTORS {
+            shrink[vector] = math::exp_bounded(isa, isa.sub(shrink[vector], max[vector]));
+            total[vector] = isa.mul_add(total[vector], shrink[vector], sum[vector]);
+        }
+        shrink
+    }
+
+    #[inline(always)]
+    unsafe fn weigh<I: Isa, const VECTORS: usize>(&self, isa: I, keys: Range<usize>, shrink: [I::F32; VECTORS]) {
+        let (job, stride) = (self.job, self.job.value.strides[2]);
+        for first in (0..job.value_depth).step_by(tile_rows::<I>()) {
+            let mut rows = [self.head.value; MAX_ROWS];
+            for row in 0..tile_rows::<I>() {
+                rows[row] = self.head.value.wrapping_add(keys.start * stride + (first + row).min(job.value_depth - 1));
+            }
+            let mut tile = [[isa.zero(); VECTORS]; MAX_ROWS];
+            // SAFETY: by the caller's promise.
+            unsafe {
+                multiply(isa, &mut tile, rows, stride, self.scores, keys.len());
+                for row in 0..tile_rows::<I>() {
+                    for vector in 0..VECTORS {
+                        let (at, new) =
+                            (self.sums.add(((first + row) * VECTORS + vector) * I::LANES), tile[row][vector]);
+                        isa.write(
+                            at,
+                            if keys.start == 0 { new } else { isa.mul_add(isa.read(at), shrink[vector], new) },
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+const fn tile_rows<I: Isa>() -> usize {
+    if I::REGISTERS >= 32 { MAX_ROWS } else { MAX_ROWS / 2 }
+}
+
+/// Adds to each row of `tile` the `steps` rows of `matrix`, weighted by that row's values, which are `step` apart.
+///
+/// # Safety
+/// Those values and rows must be readable.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant bounds keep the tile in registers")]
+unsafe fn multiply<I: Isa, const VECTORS: usize>(
+    isa: I,
+    tile: &mut [[I::F32; VECTORS]; MAX_ROWS],
+    rows: [*const f32; MAX_ROWS],
+    step: usize,
+    matrix: *const f32,
+    steps: usize,
+) {
+    for at in 0..steps {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            let mut vectors = [isa.zero(); VECTORS];
+            for vector in 0..VECTORS {
+                vectors[vector] = isa.read(matrix.add((at * VECTORS + vector) * I::LANES));
+            }
+            for row in 0..tile_rows::<I>() {
+                let weight = isa.splat(*rows[row].add(at * step));
+                for vector in 0..VECTORS {
+                    tile[row][vector] = isa.mul_add(weight, vectors[vector], tile[row][vector]);
+                }
+            }
+        }
+    }
+}

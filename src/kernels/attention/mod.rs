@@ -1,0 +1,142 @@
+//! Scaled dot-product attention that never writes out its score matrix.
+//!
+//! Operands are addressed by strides, so heads can stay interleaved as the projections left them.
+
+#![allow(unsafe_code, reason = "operands are strided, and their bounds are checked once per run")]
+
+mod blocked;
+mod single;
+#[cfg(test)]
+mod tests;
+
+use crate::pool::{self, SharedOutput};
+use crate::simd;
+
+/// The multiply-adds that are worth a task.
+const GRAIN: usize = 1 << 16;
+
+/// The distances between batches, heads and rows of an operand whose rows are contiguous.
+pub type HeadStrides = [usize; 3];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Heads<'a> {
+    pub values: &'a [f32],
+    pub strides: HeadStrides,
+}
+
+/// Values added to the scaled scores; they may be minus infinity.
+#[derive(Clone, Copy, Debug)]
+pub struct Mask<'a> {
+    pub values: &'a [f32],
+    /// Between batches, heads and queries; zero where it is broadcast. Each row has a value for every key.
+    pub strides: HeadStrides,
+}
+
+/// `softmax(scale * query * key^T + mask) * value` for each batch and head.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention<'a> {
+    pub batch: usize,
+    pub heads: usize,
+    /// Neighbouring heads that share one head of keys and values.
+    pub group: usize,
+    pub queries: usize,
+    pub keys: usize,
+    /// The length of a query and of a key.
+    pub depth: usize,
+    /// The length of a value and of an output row.
+    pub value_depth: usize,
+    pub scale: f32,
+    /// With `Some(past)`, query `i` sees only the keys up to `i + past`.
+    pub causal: Option<usize>,
+    /// The output for a query that sees no key: NaN, as a plain softmax gives, or zero.
+    pub unattended: f32,
+    pub query: Heads<'a>,
+    pub key: Heads<'a>,
+    pub value: Heads<'a>,
+    pub mask: Option<Mask<'a>>,
+}
+
+/// The first rows of one head's operands.
+#[derive(Clone, Copy)]
+struct Head {
+    query: *const f32,
+    key: *const f32,
+    value: *const f32,
+    mask: Option<*const f32>,
+    out: *mut f32,
+    out_stride: usize,
+}
+
+impl Attention<'_> {
+    pub fn run(&self, out: &mut [f32], out_strides: HeadStrides) {
+        if self.batch * self.heads * self.queries * self.value_depth == 0 {
+            return;
+        }
+        self.check_bounds(out.len(), out_strides);
+        let (level, out) = (simd::level(), SharedOutput::new(out));
+        let lanes = level.lanes();
+        // With queries in the lanes, a few of them would leave most of each vector idle.
+        let one_by_one = self.queries * 4 < lanes.max(8);
+        let vectors = self.queries.div_ceil(lanes);
+        let blocks = if one_by_one { 1 } else { vectors.div_ceil(blocked::MAX_VECTORS) };
+        let work = (self.queries / blocks).max(8) * self.keys.max(1) * (self.depth + self.value_depth + 32);
+        pool::for_each_range(self.batch * self.heads * blocks, GRAIN.div_ceil(work), |units| {
+            let len = if one_by_one { single::scratch_len(self) } else { blocked::scratch_len(self, lanes) };
+            pool::with_scratch(len, |scratch| {
+                for unit in units {
+                    let head = self.head(unit / blocks, &out, out_strides);
+                    let block = pool::split(vectors, blocks, unit % blocks);
+                    let queries = block.start * lanes..self.queries.min(block.end * lanes);
+                    // SAFETY: the bounds were checked, and each unit writes its own rows of one head.
+                    unsafe {
+                        if one_by_one {
+                            single::attend(level, self, head, scratch);
+                        } else {
+                            blocked::attend(level, self, head, queries, scratch);
+                        }
+                    }
+                }
+            });
+        });
+    }
+
+    fn head(&self, index: usize, out: &SharedOutput<f32>, out_strides: HeadStrides) -> Head {
+        let (batch, head) = (index / self.heads, index % self.heads);
+        let start = |strides: HeadStrides, head: usize| batch * strides[0] + head * strides[1];
+        let first_row = |heads: Heads, head| heads.values.as_ptr().wrapping_add(start(heads.strides, head));
+        Head {
+            query: first_row(self.query, head),
+            key: first_row(self.key, head / self.group),
+            value: first_row(self.value, head / self.group),
+            mask: self.mask.map(|mask| mask.values.as_ptr().wrapping_add(start(mask.strides, head))),
+            out: out.as_mut_ptr().wrapping_add(start(out_strides, head)),
+            out_stride: out_strides[2],
+        }
+    }
+
+    /// How many keys, from the first, the queries before `query_end` can see.
+    fn keys_seen(&self, query_end: usize) -> usize {
+        self.causal.map_or(self.keys, |past| self.keys.min(query_end + past))
+    }
+
+    fn check_bounds(&self, out_len: usize, out_strides: HeadStrides) {
+        let check = |len: usize, strides: HeadStrides, heads: usize, rows: usize, row_len: usize| {
+            let last_row = || (self.batch - 1) * strides[0] + (heads - 1) * strides[1] + (rows - 1) * strides[2];
+            assert!(rows * row_len == 0 || last_row() + row_len <= len, "an attention operand is too short");
+        };
+        let key_heads = self.heads.div_ceil(self.group);
+        check(self.query.values.len(), self.query.strides, self.heads, self.queries, self.depth);
+        check(self.key.values.len(), self.key.strides, key_heads, self.keys, self.depth);
+        check(self.value.values.len(), self.value.strides, key_heads, self.keys, self.value_depth);
+        check(out_len, out_strides, self.heads, self.queries, self.value_depth);
+        if let Some(mask) = self.mask {
+            check(mask.values.len(), mask.strides, self.heads, self.queries, self.keys);
+        }
+        let mut axes = [0, 1, 2].map(|axis| (out_strides[axis], [self.batch, self.heads, self.queries][axis]));
+        axes.sort_unstable();
+        axes.iter().filter(|&&(_, len)| len > 1).fold(self.value_depth, |reach, &(stride, len)| {
+            assert!(stride >= reach, "attention's output rows overlap");
+            reach + (len - 1) * stride
+        });
+    }
+}

@@ -1,0 +1,81 @@
+//! Attention one query at a time, as a decoder needs it: keys and values stream through once per query.
+
+use std::slice;
+
+use super::{Attention, Head};
+use crate::kernels::fold::{Fold, Max};
+use crate::kernels::lanes::{self, for_vectors};
+use crate::kernels::softmax::exponentials;
+use crate::simd::{self, Isa, Level};
+
+pub(super) fn scratch_len(job: &Attention) -> usize {
+    2 * job.keys
+}
+
+/// # Safety
+/// `head` must be valid for the sizes in `job`, and no other thread may write its output.
+pub(super) unsafe fn attend(level: Level, job: &Attention, head: Head, scratch: &mut [f32]) {
+    for query in 0..job.queries {
+        // SAFETY: by the caller's promise.
+        simd::dispatch!(level, |isa| unsafe { attend_query(isa, job, head, query, scratch) });
+    }
+}
+
+#[inline(always)]
+unsafe fn attend_query<I: Isa>(isa: I, job: &Attention, head: Head, query: usize, scratch: &mut [f32]) {
+    let seen = job.keys_seen(query + 1);
+    let (scores, weights) = scratch[..2 * seen].split_at_mut(seen);
+    let query_row = head.query.wrapping_add(query * job.query.strides[2]);
+    let mask_row = job.mask.zip(head.mask).map(|(mask, start)| start.wrapping_add(query * mask.strides[2]));
+    // SAFETY: by the caller's promise.
+    unsafe {
+        for (key, score) in scores.iter_mut().enumerate() {
+            let (key_row, mut sum) = (head.key.wrapping_add(key * job.key.strides[2]), isa.zero());
+            for_vectors!(I, job.depth, |at, count| {
+                let (q, k) = (lanes::read(isa, query_row.add(at), count), lanes::read(isa, key_row.add(at), count));
+                sum = isa.mul_add(q, k, sum);
+            });
+            *score = isa.sum_lanes(sum) * job.scale + mask_row.map_or(0.0, |row| *row.add(key));
+        }
+        let out = slice::from_raw_parts_mut(head.out.add(query * head.out_stride), job.value_depth);
+        let max = Max.of_slice(isa, scores);
+        if max == f32::NEG_INFINITY {
+            return out.fill(job.unattended);
+        }
+        let scale = 1.0 / exponentials(isa, scores, max, weights);
+        let values = Values { start: head.value, stride: job.value.strides[2], weights, scale };
+        let mut done = 0;
+        while done + 4 * I::LANES <= out.len() {
+            values.weigh::<I, 4>(isa, done, I::LANES, out);
+            done += 4 * I::LANES;
+        }
+        for_vectors!(I, out.len() - done, |at, count| values.weigh::<I, 1>(isa, done + at, count, out));
+    }
+}
+
+struct Values<'a> {
+    start: *const f32,
+    stride: usize,
+    weights: &'a [f32],
+    scale: f32,
+}
+
+impl Values<'_> {
+    /// # Safety
+    /// `VECTORS` vectors of `count` lanes must be readable from `column` on, in the row of every weight.
+    #[inline(always)]
+    unsafe fn weigh<I: Isa, const VECTORS: usize>(&self, isa: I, column: usize, count: usize, out: &mut [f32]) {
+        let mut sums = [isa.zero(); VECTORS];
+        for (row, &weight) in self.weights.iter().enumerate() {
+            for (vector, sum) in sums.iter_mut().enumerate() {
+                // SAFETY: by the caller's promise.
+                let value =
+                    unsafe { lanes::read(isa, self.start.add(row * self.stride + column + vector * I::LANES), count) };
+                *sum = isa.mul_add(isa.splat(weight), value, *sum);
+            }
+        }
+        for (vector, sum) in sums.into_iter().enumerate() {
+            lanes::store(isa, out, column + vector * I::LANES, count, isa.mul(sum, isa.splat(self.scale)));
+        }
+    }
+}

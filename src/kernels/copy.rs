@@ -1,0 +1,305 @@
+//! Strided copies, which serve transposes, slices, broadcasts, concatenation and padding.
+//!
+//! Only the size of an element matters. A copy is cut into planes of two axes: the one along which the destination
+//! is densest, and the one along which the source is, so that a transpose moves whole cache lines on both sides.
+
+#![allow(unsafe_code, reason = "bounds and overlap are checked once for the whole copy")]
+
+use smallvec::SmallVec;
+
+use super::walk::{Axis, Walk};
+use super::{GRAIN_BYTES, lanes};
+use crate::pool::{self, SharedOutput};
+use crate::simd::{self, Isa, Level, MAX_LANES};
+
+const FROM: usize = 0;
+const TO: usize = 1;
+/// The side of a transposed block, in elements. Both its forms stay in the first-level cache.
+const TRANSPOSE_SIDE: usize = 64;
+
+/// Where the elements of a shape lie in a buffer, counted in elements. Strides may be zero or negative.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout<'a> {
+    pub offset: usize,
+    pub strides: &'a [isize],
+}
+
+impl Layout<'_> {
+    fn assert_within(&self, shape: &[usize], len: usize) {
+        assert_eq!(self.strides.len(), shape.len());
+        let (mut low, mut high) = (self.offset as i128, self.offset as i128);
+        for (&len, &stride) in shape.iter().zip(self.strides) {
+            *(if stride < 0 { &mut low } else { &mut high }) += (len as i128 - 1) * stride as i128;
+        }
+        assert!(low >= 0 && high < len as i128, "a strided copy leaves its buffer");
+    }
+}
+
+/// Copies each element of `shape`, of 1, 2, 4, 8 or 16 bytes, from its place in `source` to its place in `target`.
+/// The places in `target` must be distinct, with positive strides.
+pub fn copy(shape: &[usize], element_size: usize, source: &[u8], from: Layout, target: &mut [u8], to: Layout) {
+    if shape.contains(&0) {
+        return;
+    }
+    from.assert_within(shape, source.len() / element_size);
+    to.assert_within(shape, target.len() / element_size);
+    let mut outer = walk_in_target_order(shape, from, to);
+    let columns = outer.pop();
+    let dense_in_source = outer.axes.iter().position(|axis| axis.strides[FROM] == 1);
+    let (rows, transposed) = match dense_in_source {
+        Some(axis) if columns.strides[FROM].unsigned_abs() > 1 => (outer.axes.remove(axis), true),
+        _ => (outer.pop(), false),
+    };
+
+    let block_len = if transposed { TRANSPOSE_SIDE * TRANSPOSE_SIDE } else { GRAIN_BYTES / element_size };
+    let widest = if transposed { block_len / rows.len.min(TRANSPOSE_SIDE) } else { block_len };
+    let block_columns = columns.len.min(widest.next_multiple_of(MAX_LANES));
+    let block_rows = rows.len.min((block_len / block_columns).next_multiple_of(if transposed { MAX_LANES } else { 1 }));
+    let block_rows = block_rows.max(1);
+    let (row_blocks, column_blocks) = (rows.len.div_ceil(block_rows), columns.len.div_ceil(block_columns));
+    let blocks = row_blocks * column_blocks;
+
+    let copy_plane = plane_function(element_size);
+    let (level, target) = (simd::level(), SharedOutput::new(target));
+    let grain = GRAIN_BYTES.div_ceil(block_rows * block_columns * element_size);
+    pool::for_each_range(outer.positions() * blocks, grain, |range| {
+        let mut plane = range.start / blocks;
+        outer.visit(plane..range.end.div_ceil(blocks), |start| {
+            for block in range.start.saturating_sub(plane * blocks)..blocks.min(range.end - plane * blocks) {
+                let (row, column) = (block / column_blocks * block_rows, block % column_blocks * block_columns);
+                let mut at = [start[FROM] + from.offset as isize, start[TO] + to.offset as isize];
+                rows.advance(&mut at, row as isize);
+                columns.advance(&mut at, column as isize);
+                let rows = Axis { len: block_rows.min(rows.len - row), ..rows };
+                let columns = Axis { len: block_columns.min(columns.len - column), ..columns };
+                // SAFETY: both layouts were checked against their buffers, and blocks write distinct elements.
+                unsafe {
+                    let from = source.as_ptr().add(at[FROM] as usize * element_size);
+                    copy_plane(level, from, target.as_mut_ptr().add(at[TO] as usize * element_size), rows, columns);
+                }
+            }
+            plane += 1;
+        });
+    });
+}
+
+/// Sets every element of `target` to `element`.
+pub fn fill(target: &mut [u8], element: &[u8]) {
+    let (from, to) = (Layout { offset: 0, strides: &[0] }, Layout { offset: 0, strides: &[1] });
+    copy(&[target.len() / element.len()], element.len(), element, from, target, to);
+}
+
+/// Copies one buffer to another of the same length.
+pub fn copy_all(source: &[u8], target: &mut [u8]) {
+    assert_eq!(source.len(), target.len());
+    pool::for_each_rows(target, simd::CACHE_LINE, GRAIN_BYTES / simd::CACHE_LINE, |lines, part| {
+        part.copy_from_slice(&source[lines.start * simd::CACHE_LINE..][..part.len()]);
+    });
+}
+
+fn walk_in_target_order(shape: &[usize], from: Layout, to: Layout) -> Walk<2> {
+    let axis = |axis: usize| Axis { len: shape[axis], strides: [from.strides[axis], to.strides[axis]] };
+    let mut axes: SmallVec<[Axis<2>; 8]> = (0..shape.len()).map(axis).filter(|axis| axis.len > 1).collect();
+    axes.sort_unstable_by_key(|axis| axis.strides[TO]);
+    let mut reach = 0;
+    for axis in &axes {
+        assert!(axis.strides[TO] > reach, "a strided copy writes an element twice");
+        reach += (axis.len as isize - 1) * axis.strides[TO];
+    }
+    let mut walk = Walk::default();
+    axes.iter().rev().for_each(|&axis| walk.push(axis));
+    walk
+}
+
+type PlaneFunction = unsafe fn(Level, *const u8, *mut u8, Axis<2>, Axis<2>);
+
+fn plane_function(element_size: usize) -> PlaneFunction {
+    match element_size {
+        1 => copy_plane::<u8>,
+        2 => copy_plane::<u16>,
+        4 => copy_plane_of_words,
+        8 => copy_plane::<u64>,
+        16 => copy_plane::<u128>,
+        _ => panic!("no element type has {element_size} bytes"),
+    }
+}
+
+/// # Safety
+/// The plane must be readable at `from` and writable at `to`, and the two must not overlap.
+unsafe fn copy_plane<T: Copy>(_: Level, from: *const u8, to: *mut u8, mut rows: Axis<2>, mut columns: Axis<2>) {
+    // A loop of a few turns costs more than the scattered accesses along the other axis.
+    if columns.len <= 4 && rows.len > columns.len {
+        std::mem::swap(&mut rows, &mut columns);
+    }
+    for row in 0..rows.len as isize {
+        // SAFETY: by the caller's promise.
+        unsafe {
+            let from = from.cast::<T>().offset(row * rows.strides[FROM]);
+            let to = to.cast::<T>().offset(row * rows.strides[TO]);
+            let each = |from_stride: isize, to_stride: isize| {
+                for column in 0..columns.len as isize {
+                    to.offset(column * to_stride).write_unaligned(from.offset(column * from_stride).read_unaligned());
+                }
+            };
+            match columns.strides {
+                [1, 1] => std::ptr::copy_nonoverlapping(from.cast::<u8>(), to.cast(), columns.len * size_of::<T>()),
+                [0, 1] => {
+                    let element = from.read_unaligned();
+                    (0..columns.len).for_each(|column| to.add(column).write_unaligned(element));
+                }
+                [2, 1] => each(2, 1),
+                [from_stride, to_stride] => each(from_stride, to_stride),
+            }
+        }
+    }
+}
+
+/// [`copy_plane`] for four-byte elements, which can be transposed in vector registers.
+unsafe fn copy_plane_of_words(level: Level, from: *const u8, to: *mut u8, rows: Axis<2>, columns: Axis<2>) {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        if rows.strides[FROM] != 1 || columns.strides[TO] != 1 || columns.strides[FROM] <= 1 {
+            return copy_plane::<u32>(level, from, to, rows, columns);
+        }
+        let (from_stride, to_stride) = (columns.strides[FROM] as usize, rows.strides[TO] as usize);
+        transpose(level, from.cast(), from_stride, to.cast(), to_stride, columns.len, rows.len);
+    }
+}
+
+/// Writes the transpose of a `rows` x `columns` matrix, on the calling thread. It moves bits and computes nothing.
+///
+/// # Safety
+/// The matrix must be readable at `from` and its transpose writable at `to`, and the two must not overlap.
+pub unsafe fn transpose(
+    level: Level,
+    from: *const f32,
+    from_stride: usize,
+    to: *mut f32,
+    to_stride: usize,
+    rows: usize,
+    columns: usize,
+) {
+    // SAFETY: by the caller's promise.
+    simd::dispatch!(level, |isa| unsafe {
+        match (rows, columns) {
+            (2, _) if to_stride == 2 => interleave::<2>(from, from_stride, to, columns),
+            (3, _) if to_stride == 3 => interleave::<3>(from, from_stride, to, columns),
+            (_, 2) if from_stride == 2 => separate::<2>(from, to, to_stride, rows),
+            (_, 3) if from_stride == 3 => separate::<3>(from, to, to_stride, rows),
+            _ => transpose_squares(isa, from, from_stride, to, to_stride, rows, columns),
+        }
+    })
+}
+
+/// Turns `N` planes into pixels of `N` channels; the compiler finds the shuffles.
+#[inline(always)]
+unsafe fn interleave<const N: usize>(from: *const f32, from_stride: usize, to: *mut f32, len: usize) {
+    for at in 0..len {
+        for plane in 0..N {
+            // SAFETY: as for `transpose`.
+            unsafe { to.add(at * N + plane).write_unaligned(from.add(plane * from_stride + at).read_unaligned()) };
+        }
+    }
+}
+
+/// The inverse of [`interleave`].
+#[inline(always)]
+unsafe fn separate<const N: usize>(from: *const f32, to: *mut f32, to_stride: usize, len: usize) {
+    for at in 0..len {
+        for plane in 0..N {
+            // SAFETY: as for `transpose`.
+            unsafe { to.add(plane * to_stride + at).write_unaligned(from.add(at * N + plane).read_unaligned()) };
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn transpose_squares<I: Isa>(
+    isa: I,
+    from: *const f32,
+    from_stride: usize,
+    to: *mut f32,
+    to_stride: usize,
+    rows: usize,
+    columns: usize,
+) {
+    for column in (0..columns).step_by(I::LANES) {
+        for row in (0..rows).step_by(I::LANES) {
+            let (height, width) = ((rows - row).min(I::LANES), (columns - column).min(I::LANES));
+            // SAFETY: as for `transpose`.
+            unsafe {
+                let (from, to) = (from.add(row * from_stride + column), to.add(column * to_stride + row));
+                if height == I::LANES && width == I::LANES {
+                    transpose_square(isa, from, from_stride, to, to_stride, I::LANES, I::LANES);
+                } else {
+                    transpose_square(isa, from, from_stride, to, to_stride, height, width);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant bounds keep the square in registers")]
+unsafe fn transpose_square<I: Isa>(
+    isa: I,
+    from: *const f32,
+    from_stride: usize,
+    to: *mut f32,
+    to_stride: usize,
+    height: usize,
+    width: usize,
+) {
+    let mut square = [isa.zero(); MAX_LANES];
+    // SAFETY: as for `transpose`.
+    unsafe {
+        for row in 0..I::LANES {
+            square[row] = lanes::read(isa, from.add(row.min(height - 1) * from_stride), width);
+        }
+        isa.transpose(&mut square);
+        for column in 0..I::LANES {
+            if column < width {
+                lanes::write(isa, to.add(column * to_stride), height, square[column]);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::testing::{coordinates, sweep};
+    use crate::kernels::walk::contiguous_strides;
+
+    #[test]
+    fn permuted_stepped_and_broadcast_copies_match_a_plain_loop() {
+        sweep(120, |random| {
+            let rank = random.size(0, 4);
+            let longest = [1, 40_000, 150, 20, 8][rank];
+            let shape: Vec<usize> =
+                (0..rank).map(|_| if random.flag() { random.size(1, 4) } else { random.size(1, longest) }).collect();
+            let mut order: Vec<usize> = (0..rank).collect();
+            (1..rank).for_each(|axis| order.swap(axis, random.size(0, axis)));
+            let (mut strides, mut offset, mut len) = (vec![0; rank], 0, 1);
+            for axis in order {
+                strides[axis] = len as isize * random.pick(&[1, 1, 1, 1, 1, 2, 0, -1]);
+                offset += (shape[axis] - 1) * (-strides[axis]).max(0) as usize;
+                len = len.max(shape[axis] * strides[axis].unsigned_abs());
+            }
+            let size = random.pick(&[1, 2, 4, 4, 4, 8, 16]);
+            let source = bytemuck::cast_slice(&random.floats(len * size / 4 + 1, 1.0)).to_vec();
+            let padded: Vec<usize> = shape.iter().map(|len| len + random.pick(&[0, 0, 1])).collect();
+            let to_strides = contiguous_strides(&padded);
+            let mut found = vec![7; (padded.iter().product::<usize>() + 40) * size];
+            let mut expected = found.clone();
+            for index in coordinates(&shape) {
+                let at = |strides: &[isize]| index.iter().zip(strides).map(|(&i, s)| i as isize * s).sum::<isize>();
+                let (from, to) = ((offset as isize + at(&strides)) as usize, 20 + at(&to_strides) as usize);
+                expected[to * size..][..size].copy_from_slice(&source[from * size..][..size]);
+            }
+            let (from, to) = (Layout { offset, strides: &strides }, Layout { offset: 20, strides: &to_strides });
+            copy(&shape, size, &source, from, &mut found, to);
+            assert!(found == expected, "{shape:?} of {size} bytes from {from:?} to {to:?}");
+        });
+    }
+}

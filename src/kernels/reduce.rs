@@ -1,0 +1,224 @@
+//! Reductions over any set of axes. Global average pooling is one of them.
+//!
+//! Each pass sees its input as `[outer, len, inner]` and folds the middle axis. A long axis is folded in pieces and
+//! the pieces in a further pass, which bounds the rounding error and gives threads work when `outer` is 1. The
+//! pieces do not depend on the thread count, so neither does the result.
+
+#![allow(unsafe_code, reason = "tasks write strips of one output")]
+
+use smallvec::SmallVec;
+
+use super::GRAIN_BYTES;
+use super::fold::{Fold, Max, Min, Product, Sum, SumOfSizes, SumOfSquares};
+use super::lanes::{self, for_vectors};
+use crate::pool::{self, SharedOutput};
+use crate::simd::{self, Isa, Level};
+
+/// The longest run that one pass folds, for contiguous and for strided values.
+const ROW_PIECE: usize = 8192;
+const COLUMN_PIECE: usize = 256;
+/// The most columns that are folded together.
+const STRIP: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduction {
+    Sum,
+    Mean,
+    Max,
+    Min,
+    Product,
+    SumOfSizes,
+    SumOfSquares,
+}
+
+macro_rules! with_fold {
+    ($reduction:expr, |$fold:ident| $body:expr) => {
+        with_fold!(@arms $reduction, $fold, $body, Reduction::Sum | Reduction::Mean => Sum, Reduction::Max => Max,
+            Reduction::Min => Min, Reduction::Product => Product, Reduction::SumOfSizes => SumOfSizes,
+            Reduction::SumOfSquares => SumOfSquares(0.0))
+    };
+    (@arms $reduction:expr, $fold:ident, $body:expr, $($pattern:pat => $value:expr),*) => {
+        match $reduction {
+            $($pattern => {
+                let $fold = $value;
+                $body
+            })*
+        }
+    };
+}
+
+/// Neighbouring axes that are all reduced or all kept.
+#[derive(Clone, Copy)]
+struct Run {
+    len: usize,
+    reduced: bool,
+}
+
+/// Folds the `axes` of a row-major `input`.
+pub fn reduce(reduction: Reduction, shape: &[usize], axes: &[usize], input: &[f32], out: &mut [f32]) {
+    if input.is_empty() {
+        let empty = with_fold!(reduction, |fold| empty_of(fold));
+        return out.fill(if reduction == Reduction::Mean { f32::NAN } else { empty });
+    }
+    let mut runs = SmallVec::<[Run; 8]>::new();
+    for (axis, &len) in shape.iter().enumerate().filter(|&(_, &len)| len > 1) {
+        let reduced = axes.contains(&axis);
+        match runs.last_mut() {
+            Some(last) if last.reduced == reduced => last.len *= len,
+            _ => runs.push(Run { len, reduced }),
+        }
+    }
+    if !runs.iter().any(|run| run.reduced) {
+        runs.insert(0, Run { len: 1, reduced: true });
+    }
+    fold_runs(simd::level(), reduction, &mut runs, input, out);
+    if reduction == Reduction::Mean {
+        let count = (input.len() / out.len()) as f32;
+        out.iter_mut().for_each(|sum| *sum /= count);
+    }
+}
+
+fn empty_of<F: Fold>(_: F) -> f32 {
+    F::EMPTY
+}
+
+fn fold_runs(level: Level, reduction: Reduction, runs: &mut [Run], input: &[f32], out: &mut [f32]) {
+    // The longest run goes first, which leaves the least for later passes.
+    let axis = (0..runs.len()).filter(|&axis| runs[axis].reduced).max_by_key(|&axis| runs[axis].len).unwrap_or(0);
+    let (len, inner) = (runs[axis].len, runs[axis + 1..].iter().map(|run| run.len).product());
+    let pass = Pass { level, reduction, len, inner, piece: if inner == 1 { ROW_PIECE } else { COLUMN_PIECE } };
+    runs[axis].len = len.div_ceil(pass.piece);
+    let folded_len = input.len() / len * runs[axis].len;
+    if folded_len == out.len() {
+        return pass.run(input, out);
+    }
+    pool::with_scratch(folded_len, |folded| {
+        pass.run(input, folded);
+        let is_sum = matches!(reduction, Reduction::SumOfSizes | Reduction::SumOfSquares);
+        fold_runs(level, if is_sum { Reduction::Sum } else { reduction }, runs, folded, out);
+    });
+}
+
+/// Turns `[outer, len, inner]` into `[outer, pieces, inner]`.
+struct Pass {
+    level: Level,
+    reduction: Reduction,
+    len: usize,
+    inner: usize,
+    piece: usize,
+}
+
+impl Pass {
+    fn run(&self, input: &[f32], out: &mut [f32]) {
+        let &Self { level, reduction, len, inner, piece } = self;
+        let (pieces, strips) = (len.div_ceil(piece), inner.div_ceil(STRIP));
+        let grain = GRAIN_BYTES.div_ceil((len.min(piece) + 8) * inner.min(STRIP) * size_of::<f32>());
+        if inner == 1 {
+            return pool::for_each_rows(out, 1, grain, |range, out| {
+                simd::dispatch!(level, |isa| with_fold!(reduction, |fold| self.rows(
+                    isa,
+                    fold,
+                    input,
+                    range.start,
+                    out
+                )));
+            });
+        }
+        let (units, out) = (out.len() / inner * strips, SharedOutput::new(out));
+        pool::for_each_range(units, grain, |range| {
+            for unit in range {
+                let (result, column) = (unit / strips, unit % strips * STRIP);
+                let first = result % pieces * piece;
+                let input = &input[(result / pieces * len + first) * inner + column..];
+                // SAFETY: each unit has its own strip of one row of results.
+                let out = unsafe { out.slice(result * inner + column, STRIP.min(inner - column)) };
+                let rows = piece.min(len - first);
+                simd::dispatch!(level, |isa| with_fold!(reduction, |fold| columns(isa, fold, input, rows, inner, out)));
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn rows<I: Isa, F: Fold>(&self, isa: I, fold: F, input: &[f32], first: usize, out: &mut [f32]) {
+        let pieces = self.len.div_ceil(self.piece);
+        let (mut row, mut at) = (first / pieces, first % pieces * self.piece);
+        for result in out {
+            *result = fold.of_slice(isa, &input[row * self.len + at..][..self.piece.min(self.len - at)]);
+            at += self.piece;
+            if at >= self.len {
+                (row, at) = (row + 1, 0);
+            }
+        }
+    }
+}
+
+/// Folds `rows` rows, `stride` apart, into `out`. Going four rows at a time reads memory almost in order.
+#[inline(always)]
+fn columns<I: Isa, F: Fold>(isa: I, fold: F, input: &[f32], rows: usize, stride: usize, out: &mut [f32]) {
+    out.fill(F::EMPTY);
+    let len = out.len();
+    for row in (0..rows - rows % 4).step_by(4) {
+        let four = [0, 1, 2, 3].map(|step| &input[(row + step) * stride..][..len]);
+        for_vectors!(I, len, |at, count| {
+            let mut terms = [isa.zero(); 4];
+            for (term, row) in terms.iter_mut().zip(four) {
+                *term = fold.term(isa, lanes::load(isa, row, at, count));
+            }
+            let four = F::merge(isa, F::merge(isa, terms[0], terms[1]), F::merge(isa, terms[2], terms[3]));
+            let total = F::merge(isa, lanes::load(isa, out, at, count), four);
+            lanes::store(isa, out, at, count, total);
+        });
+    }
+    for row in rows - rows % 4..rows {
+        let row = &input[row * stride..][..len];
+        for_vectors!(I, len, |at, count| {
+            let term = fold.term(isa, lanes::load(isa, row, at, count));
+            let total = F::merge(isa, lanes::load(isa, out, at, count), term);
+            lanes::store(isa, out, at, count, total);
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Reduction::*;
+    use super::reduce;
+    use crate::kernels::testing::{Guarded, coordinates, sweep};
+
+    #[test]
+    fn any_axes_match_a_plain_loop() {
+        sweep(90, |random| {
+            let rank = random.size(0, 4);
+            let mut shape: Vec<usize> = (0..rank).map(|_| random.pick(&[0, 1, 1, 2, 2, 3, 3, 3, 5])).collect();
+            if rank > 0 {
+                shape[random.size(0, rank - 1)] = random.size(1, [0, 20_000, 1500, 600, 80][rank]);
+            }
+            let axes: Vec<usize> = (0..rank).filter(|_| random.flag()).collect();
+            let reduction = random.pick(&[Sum, Mean, Max, Min, Product, SumOfSizes, SumOfSquares]);
+            let mut input = random.floats(shape.iter().product(), 0.05);
+            input.iter_mut().for_each(|x| *x += f32::from(reduction == Product));
+            if !input.is_empty() && random.size(0, 3) == 0 {
+                let at = random.size(0, input.len() - 1);
+                input[at] = f32::NAN;
+            }
+            let kept = || (0..rank).filter(|axis| !axes.contains(axis));
+            let mut groups = vec![Vec::new(); kept().map(|axis| shape[axis]).product()];
+            for (index, &x) in coordinates(&shape).zip(&input) {
+                groups[kept().fold(0, |at, axis| at * shape[axis] + index[axis])].push(f64::from(x));
+            }
+            let mut out = Guarded::new(groups.len());
+            reduce(reduction, &shape, &axes, &input, out.slice());
+            let expected = groups.into_iter().map(|group| match reduction {
+                _ if group.iter().any(|x| x.is_nan()) => f64::NAN,
+                Sum => group.iter().sum(),
+                Mean => group.iter().sum::<f64>() / group.len() as f64,
+                Max => group.into_iter().fold(f64::NEG_INFINITY, f64::max),
+                Min => group.into_iter().fold(f64::INFINITY, f64::min),
+                Product => group.iter().product(),
+                SumOfSizes => group.iter().map(|x| x.abs()).sum(),
+                SumOfSquares => group.iter().map(|x| x * x).sum(),
+            });
+            out.assert_close(expected, 2e-5, &(reduction, &shape, &axes));
+        });
+    }
+}

@@ -1,0 +1,51 @@
+//! The geometry of a window that slides along one axis.
+
+use std::ops::Range;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slide {
+    pub input: usize,
+    pub output: usize,
+    pub kernel: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub pad_before: usize,
+    pub pad_after: usize,
+}
+
+impl Slide {
+    /// Stands for an axis that a tensor of lower rank lacks.
+    pub const UNIT: Self = Self { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 };
+
+    /// The input position under the first tap at `output`; negative in the padding.
+    #[inline]
+    pub fn origin(&self, output: usize) -> isize {
+        (output * self.stride) as isize - self.pad_before as isize
+    }
+
+    /// The taps that fall on the input at `output`.
+    #[inline]
+    pub fn taps(&self, output: usize) -> Range<usize> {
+        let origin = self.origin(output);
+        self.taps_before(-origin)..self.taps_before(self.input as isize - origin)
+    }
+
+    /// How many taps fall on the input or its padding at `output`.
+    #[inline]
+    pub fn padded_taps(&self, output: usize) -> usize {
+        self.taps_before((self.input + self.pad_after) as isize - self.origin(output))
+    }
+
+    /// The input positions from the first to the last that `outputs` read.
+    pub fn inputs_of(&self, outputs: Range<usize>) -> Range<usize> {
+        let end = self.origin(outputs.end - 1) + ((self.kernel - 1) * self.dilation) as isize + 1;
+        let inside = |position: isize| position.clamp(0, self.input as isize) as usize;
+        inside(self.origin(outputs.start))..inside(end)
+    }
+
+    #[inline]
+    fn taps_before(&self, distance: isize) -> usize {
+        let distance = distance.max(0) as usize;
+        self.kernel.min(if self.dilation == 1 { distance } else { distance.div_ceil(self.dilation) })
+    }
+}

@@ -1,0 +1,161 @@
+//! Softmax and its logarithm along any axis.
+
+#![allow(unsafe_code, reason = "tasks write columns of one output")]
+
+use super::fold::{Fold, Max};
+use super::lanes::{self, for_vectors};
+use super::{GRAIN_BYTES, math};
+use crate::pool::{self, SharedOutput};
+use crate::simd::{self, Isa};
+
+/// The most columns that are normalized together.
+const STRIP: usize = 256;
+/// Exponentials are summed in runs of this many, so that rounding errors do not grow with the length.
+const RUN: usize = 1024;
+
+/// Normalizes the middle axis of `[outer, len, inner]`, to probabilities or, with `log`, to their logarithms.
+pub fn softmax(log: bool, len: usize, inner: usize, input: &[f32], out: &mut [f32]) {
+    assert_eq!(input.len(), out.len());
+    if out.is_empty() {
+        return;
+    }
+    let level = simd::level();
+    let grain = GRAIN_BYTES.div_ceil(12 * (len + 32) * inner.min(STRIP));
+    if inner == 1 {
+        return pool::for_each_rows(out, len, grain, |rows, out| {
+            simd::dispatch!(level, |isa| {
+                for (input, out) in input[rows.start * len..].chunks_exact(len).zip(out.chunks_exact_mut(len)) {
+                    row(isa, log, input, out);
+                }
+            });
+        });
+    }
+    let (strips, out) = (inner.div_ceil(STRIP), SharedOutput::new(out));
+    pool::for_each_range(input.len() / (len * inner) * strips, grain, |units| {
+        for unit in units {
+            let column = unit % strips * STRIP;
+            let (start, width) = (unit / strips * len * inner + column, STRIP.min(inner - column));
+            let strip = Strip { input, out: &out, start, len, stride: inner, width };
+            // SAFETY: each unit has its own strip.
+            simd::dispatch!(level, |isa| unsafe { strip.run(isa, log) });
+        }
+    });
+}
+
+/// Writes the exponentials of `input - shift` and returns their sum.
+#[inline(always)]
+pub fn exponentials<I: Isa>(isa: I, input: &[f32], shift: f32, out: &mut [f32]) -> f32 {
+    let mut total = isa.zero();
+    for (input, out) in input.chunks(RUN).zip(out.chunks_mut(RUN)) {
+        let mut sum = isa.zero();
+        for_vectors!(I, input.len(), |at, count| {
+            let exponential = math::exp_bounded(isa, isa.sub(lanes::load(isa, input, at, count), isa.splat(shift)));
+            lanes::store(isa, out, at, count, exponential);
+            sum = isa.add(sum, lanes::fill_rest(isa, exponential, count, 0.0));
+        });
+        total = isa.add(total, sum);
+    }
+    isa.sum_lanes(total)
+}
+
+#[inline(always)]
+fn row<I: Isa>(isa: I, log: bool, input: &[f32], out: &mut [f32]) {
+    let max = Max.of_slice(isa, input);
+    let sum = isa.splat(exponentials(isa, input, max, out));
+    if log {
+        let log_of_sum = math::log(isa, sum);
+        for_vectors!(I, input.len(), |at, count| {
+            let shifted = isa.sub(lanes::load(isa, input, at, count), isa.splat(max));
+            lanes::store(isa, out, at, count, isa.sub(shifted, log_of_sum));
+        });
+    } else {
+        let scale = isa.div(isa.splat(1.0), sum);
+        for_vectors!(I, input.len(), |at, count| {
+            let scaled = isa.mul(lanes::load(isa, out, at, count), scale);
+            lanes::store(isa, out, at, count, scaled);
+        });
+    }
+}
+
+/// `width` neighbouring columns of `len` values each.
+struct Strip<'a> {
+    input: &'a [f32],
+    out: &'a SharedOutput<'a, f32>,
+    start: usize,
+    len: usize,
+    stride: usize,
+    width: usize,
+}
+
+impl Strip<'_> {
+    /// # Safety
+    /// No other thread may touch the strip's part of the output.
+    #[inline(always)]
+    unsafe fn run<I: Isa>(&self, isa: I, log: bool) {
+        let (mut max, mut sum, mut part) = ([f32::NEG_INFINITY; STRIP], [0.0; STRIP], [0.0; STRIP]);
+        // SAFETY: by the caller's promise, and only one row is borrowed at a time.
+        let rows = |row: usize| unsafe {
+            let start = self.start + row * self.stride;
+            (&self.input[start..][..self.width], self.out.slice(start, self.width))
+        };
+        for (input, _) in (0..self.len).map(rows) {
+            for_vectors!(I, self.width, |at, count| {
+                let larger = isa.max(isa.load(&max[at..]), lanes::load(isa, input, at, count));
+                isa.store(&mut max[at..], larger);
+            });
+        }
+        for (row, (input, out)) in (0..self.len).map(rows).enumerate() {
+            for_vectors!(I, self.width, |at, count| {
+                let shifted = isa.sub(lanes::load(isa, input, at, count), isa.load(&max[at..]));
+                let exponential = math::exp_bounded(isa, shifted);
+                lanes::store(isa, out, at, count, if log { shifted } else { exponential });
+                let grown = isa.add(isa.load(&part[at..]), exponential);
+                isa.store(&mut part[at..], grown);
+            });
+            if (row + 1) % (RUN / 4) == 0 || row + 1 == self.len {
+                sum[..self.width].iter_mut().zip(&mut part).for_each(|(sum, part)| *sum += std::mem::take(part));
+            }
+        }
+        for at in (0..self.width).step_by(I::LANES) {
+            let total = isa.load(&sum[at..]);
+            isa.store(&mut sum[at..], if log { math::log(isa, total) } else { isa.div(isa.splat(1.0), total) });
+        }
+        for (_, out) in (0..self.len).map(rows) {
+            for_vectors!(I, self.width, |at, count| {
+                let (x, by) = (lanes::load(isa, out, at, count), isa.load(&sum[at..]));
+                lanes::store(isa, out, at, count, if log { isa.sub(x, by) } else { isa.mul(x, by) });
+            });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::testing::{Guarded, sweep};
+
+    #[test]
+    fn any_axis_matches_a_plain_loop() {
+        sweep(40, |random| {
+            let (outer, log) = (random.size(1, 4), random.flag());
+            let (longest, widest) = random.pick(&[(40, 1), (2500, 1), (6, 600), (300, 20)]);
+            let (len, inner) = (random.size(1, longest), random.size(1, widest));
+            let scale = random.pick(&[1.0, 30.0, 1e4]);
+            let mut input = random.floats(outer * len * inner, scale);
+            let at = random.size(0, input.len() - 1);
+            input[at] = random.pick(&[0.0, f32::NEG_INFINITY, f32::NEG_INFINITY, f32::NAN]);
+            let mut out = Guarded::new(input.len());
+            softmax(log, len, inner, &input, out.slice());
+            let mut expected = vec![0.0; input.len()];
+            for start in (0..outer * inner).map(|line| line / inner * len * inner + line % inner) {
+                let line = || (0..len).map(|step| (start + step * inner, f64::from(input[start + step * inner])));
+                let max = line().fold(f64::NEG_INFINITY, |max, (_, x)| max.max(x));
+                let log_of_sum = line().map(|(_, x)| (x - max).exp()).sum::<f64>().ln();
+                for (at, x) in line() {
+                    expected[at] = if log { x - max - log_of_sum } else { (x - max - log_of_sum).exp() };
+                }
+            }
+            out.assert_close(expected, 1e-6, &(log, outer, len, inner));
+        });
+    }
+}

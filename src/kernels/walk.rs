@@ -1,0 +1,97 @@
+//! Visits the positions of a shape while keeping an offset for each of several strided operands.
+
+use std::ops::Range;
+
+use smallvec::{SmallVec, smallvec};
+
+/// Distances in elements, one per axis.
+pub type Strides = SmallVec<[isize; 8]>;
+
+/// The strides of a row-major tensor.
+pub fn contiguous_strides(shape: &[usize]) -> Strides {
+    let mut strides: Strides = smallvec![1; shape.len()];
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = strides[axis].wrapping_mul(shape[axis] as isize);
+    }
+    strides
+}
+
+/// The strides at which a row-major tensor of `shape` is read when broadcast to `rank` axes.
+pub fn broadcast_strides(shape: &[usize], rank: usize) -> Strides {
+    let mut strides: Strides = smallvec![0; rank];
+    let mut stride = 1isize;
+    for (slot, &len) in strides.iter_mut().rev().zip(shape.iter().rev()) {
+        *slot = if len == 1 { 0 } else { stride };
+        stride = stride.wrapping_mul(len as isize);
+    }
+    strides
+}
+
+/// One axis, with the stride of each of `N` operands along it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Axis<const N: usize> {
+    pub len: usize,
+    pub strides: [isize; N],
+}
+
+/// Axes from outermost to innermost, without those of length one, and merged wherever every operand allows.
+#[derive(Clone, Debug, Default)]
+pub struct Walk<const N: usize> {
+    pub axes: SmallVec<[Axis<N>; 6]>,
+}
+
+impl<const N: usize> Walk<N> {
+    /// Adds an axis inside the present ones.
+    #[inline]
+    pub fn push(&mut self, axis: Axis<N>) {
+        match self.axes.last_mut() {
+            _ if axis.len == 1 => {}
+            Some(outer) if outer.strides == axis.strides.map(|stride| stride * axis.len as isize) => {
+                *outer = Axis { len: outer.len * axis.len, ..axis };
+            }
+            _ => self.axes.push(axis),
+        }
+    }
+
+    /// Removes the innermost axis, or gives one of length one.
+    #[inline]
+    pub fn pop(&mut self) -> Axis<N> {
+        self.axes.pop().unwrap_or(Axis { len: 1, strides: [0; N] })
+    }
+
+    pub fn positions(&self) -> usize {
+        self.axes.iter().map(|axis| axis.len).product()
+    }
+
+    /// Calls `visit` with the operands' offsets at each of `positions`, which count in row-major order.
+    #[inline]
+    pub fn visit(&self, positions: Range<usize>, mut visit: impl FnMut([isize; N])) {
+        let mut index: SmallVec<[usize; 8]> = smallvec![0; self.axes.len()];
+        let (mut offsets, mut rest) = ([0; N], positions.start);
+        for (at, axis) in index.iter_mut().zip(&self.axes).rev() {
+            if rest > 0 {
+                (*at, rest) = (rest % axis.len, rest / axis.len);
+                axis.advance(&mut offsets, *at as isize);
+            }
+        }
+        for _ in positions {
+            visit(offsets);
+            for (at, axis) in index.iter_mut().zip(&self.axes).rev() {
+                *at += 1;
+                if *at < axis.len {
+                    axis.advance(&mut offsets, 1);
+                    break;
+                }
+                *at = 0;
+                axis.advance(&mut offsets, 1 - axis.len as isize);
+            }
+        }
+    }
+}
+
+impl<const N: usize> Axis<N> {
+    #[inline]
+    pub fn advance(&self, offsets: &mut [isize; N], steps: isize) {
+        offsets.iter_mut().zip(self.strides).for_each(|(offset, stride)| *offset += steps * stride);
+    }
+}
