@@ -23,7 +23,7 @@ class Case:
     target: float | None = None
     # Of the largest value in each reference output.
     tolerance: float = 1e-4
-    # Replaces the single call, for work that takes many.
+    # Replaces the plain call.
     driver: Callable[[Run, Feed], list[Array]] | None = None
 
     @property
@@ -73,6 +73,12 @@ def piper_phonemes() -> list[Feed]:
 def kokoro_phonemes() -> list[Feed]:
     ids = np.pad(43 + indices(26, 1, 20), ((0, 0), (1, 1)))
     return [{"input_ids": ids, "style": 0.1 * noise(1, 256), "speed": np.ones(1, dtype=np.float32)}]
+
+
+def without_waveform(run: Run, feed: Feed) -> list[Array]:
+    """Keeps only the shape of Kokoro's waveform and whether it is finite. Its recipe says why."""
+    waveform, *features = run(feed)
+    return [np.isfinite(waveform), *features]
 
 
 def whisper_prefixes() -> list[Feed]:
@@ -131,7 +137,7 @@ HELD_OUT = [
 
 APPLICATIONS = [
     Case("piper", "Piper, 60 phonemes", piper_phonemes, target=1),
-    Case("kokoro", "Kokoro-82M, 20 phonemes", kokoro_phonemes, target=1),
+    Case("kokoro", "Kokoro-82M, 20 phonemes", kokoro_phonemes, target=1, driver=without_waveform),
     Case("whisper-encoder", "Whisper-tiny encoder", random_input("mel", 1, 80, 3000), target=1),
     Case("whisper-decoder", "Whisper-tiny decoder, 24 tokens", whisper_prefixes, target=1),
     Case("detr", "DETR, 416 x 640", images(1, 416, 640), target=1),

@@ -47,7 +47,7 @@ RECIPES: dict[str, Recipe] = {
     "gru": traced(held_out.gru, 17),
     "long-attention": exported(held_out.long_attention),
     "piper": fetched("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
-    "kokoro": fetched("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "kokoro": applications.kokoro,
     "whisper-encoder": exported(applications.whisper_encoder),
     "whisper-decoder": exported(applications.whisper_decoder),
     "detr": exported(applications.detr),

@@ -1,11 +1,27 @@
 """Speech, detection, recurrent and generative models, which lean on the less common operators."""
 
+from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
+from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
 from .recipe import Call, Network
+
+
+def kokoro(path: Path) -> None:
+    """The hub's file, with three more outputs: pitch, energy and the vocoder's first upsampled features.
+
+    The vocoder also takes the phases of a spectrum, and near-silent bins turn rounding into whole radians.
+    ONNX Runtime's own waveform moves by 40% with its optimizer off, so only these can be compared.
+    """
+    model = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    for name in ("/encoder/F0_proj/Conv", "/encoder/N_proj/Conv", "/decoder/decoder/generator/ups.0/ConvTranspose"):
+        output = onnx.helper.make_tensor_value_info(f"{name}_output_0", onnx.TensorProto.FLOAT, [None] * 3)
+        model.graph.output.append(output)
+    onnx.save(model, path)
 
 
 def whisper() -> Any:

@@ -1,4 +1,7 @@
-"""Other families at odd sizes, with seeded random weights. Replace a model once a kernel has been tuned on it."""
+"""Other families at odd sizes. Replace a model once a kernel has been tuned on it.
+
+Weights are seeded and random, except where a random network amplifies rounding errors beyond the tolerance.
+"""
 
 import timm
 import torch
@@ -22,7 +25,8 @@ def regnety() -> Network:
 
 
 def efficientnet() -> Network:
-    return image_network(models.efficientnet_b0(), 1, 237, 253)
+    model = timm.create_model("efficientnet_b0.ra_in1k", pretrained=True)
+    return Network(model, {"image": torch.randn(1, 3, 237, 253)}, ["output"])
 
 
 def deeplab() -> Network:
@@ -35,7 +39,8 @@ def convnext() -> Network:
 
 
 def inception() -> Network:
-    return image_network(models.inception_v3(aux_logits=False, init_weights=False), 1, 299, 299)
+    model = timm.create_model("inception_v3.tv_in1k", pretrained=True)
+    return Network(model, {"image": torch.randn(1, 3, 299, 299)}, ["output"])
 
 
 def shufflenet() -> Network:
