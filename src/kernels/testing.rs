@@ -143,6 +143,10 @@ pub fn coordinates(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
 pub fn slide(random: &mut Random, longest: usize) -> Slide {
     let (kernel, stride, dilation) =
         (random.pick(&[1, 2, 3, 3, 3, 5, 7]), random.pick(&[1, 1, 2, 2, 3]), random.pick(&[1, 1, 1, 2]));
+    slide_with(random, longest, kernel, stride, dilation)
+}
+
+pub fn slide_with(random: &mut Random, longest: usize, kernel: usize, stride: usize, dilation: usize) -> Slide {
     let span = (kernel - 1) * dilation + 1;
     let (pad_before, pad_after) = (random.size(0, kernel - 1), random.size(0, kernel - 1));
     let input = random.size(1, longest).max(span.saturating_sub(pad_before + pad_after));

@@ -59,6 +59,14 @@ impl Level {
         }
         super::dispatch!(self, |isa| lanes_of(isa))
     }
+
+    /// The vector registers that a kernel can hold values in.
+    pub fn registers(self) -> usize {
+        fn registers_of<I: Isa>(_: I) -> usize {
+            I::REGISTERS
+        }
+        super::dispatch!(self, |isa| registers_of(isa))
+    }
 }
 
 static FASTEST: Lazy<Level> = Lazy::new(|| Level::available().next().unwrap_or(Level::Portable(Portable)));

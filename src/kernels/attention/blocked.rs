@@ -4,7 +4,7 @@
 //! and the softmax needs no step across lanes. Keys come in blocks whose scores stay in the first-level cache; the
 //! running maximum and sum follow Milakov and Gimelshein, "Online normalizer calculation for softmax" (2018).
 //!
-//! A tile is 8 rows (4 with 16 registers) by up to 3 vectors.
+//! A tile is 8 rows by up to 3 vectors, or 6 by 2 with 16 registers.
 
 use std::ops::Range;
 
@@ -12,12 +12,13 @@ use super::{Attention, Head};
 use crate::kernels::{copy, math};
 use crate::simd::{self, Isa, Level};
 
-pub(super) const MAX_VECTORS: usize = 3;
+const MAX_VECTORS: usize = 3;
 const MAX_ROWS: usize = 8;
-const KEY_BLOCK: usize = 64;
+/// A whole number of tiles of either height.
+const KEY_BLOCK: usize = 72;
 
 pub(super) fn scratch_len(job: &Attention, lanes: usize) -> usize {
-    (job.depth + job.value_depth.next_multiple_of(MAX_ROWS) + 2 * KEY_BLOCK) * MAX_VECTORS * lanes
+    (job.depth + job.value_depth + MAX_ROWS + 2 * KEY_BLOCK) * MAX_VECTORS * lanes
 }
 
 /// # Safety
@@ -25,7 +26,7 @@ pub(super) fn scratch_len(job: &Attention, lanes: usize) -> usize {
 pub(super) unsafe fn attend(level: Level, job: &Attention, head: Head, queries: Range<usize>, scratch: &mut [f32]) {
     let width = queries.len().next_multiple_of(level.lanes());
     let (transposed, scratch) = scratch.split_at_mut(job.depth * width);
-    let (sums, scratch) = scratch.split_at_mut(job.value_depth.next_multiple_of(MAX_ROWS) * width);
+    let (sums, scratch) = scratch.split_at_mut((job.value_depth + MAX_ROWS) * width);
     let (scores, mask) = scratch[..2 * KEY_BLOCK * width].split_at_mut(KEY_BLOCK * width);
     // Idle lanes must not hold subnormal leftovers, which are slow on some processors.
     if queries.len() < width {
@@ -82,6 +83,7 @@ impl Block<'_> {
     /// Leaves the transposed output in `sums`. Its safety is that of [`attend`], as for the methods below.
     #[inline(always)]
     unsafe fn run<I: Isa, const VECTORS: usize>(&self, isa: I) {
+        assert!(VECTORS <= 2 || I::REGISTERS >= 32);
         let (job, width) = (self.job, VECTORS * I::LANES);
         // Starting from the least finite value keeps a block of minus infinities from giving NaN.
         let (mut max, mut total) = ([isa.splat(f32::MIN); VECTORS], [isa.zero(); VECTORS]);
@@ -219,7 +221,12 @@ impl Block<'_> {
 }
 
 const fn tile_rows<I: Isa>() -> usize {
-    if I::REGISTERS >= 32 { MAX_ROWS } else { MAX_ROWS / 2 }
+    if I::REGISTERS >= 32 { MAX_ROWS } else { 6 }
+}
+
+/// The most vectors of queries in a block.
+pub(super) fn most_vectors(level: Level) -> usize {
+    if level.registers() >= 32 { MAX_VECTORS } else { 2 }
 }
 
 /// Adds to each row of `tile` the `steps` rows of `matrix`, weighted by that row's values, which are `step` apart.

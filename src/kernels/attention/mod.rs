@@ -78,7 +78,7 @@ impl Attention<'_> {
         // With queries in the lanes, a few of them would leave most of each vector idle.
         let one_by_one = self.queries * 4 < lanes.max(8);
         let vectors = self.queries.div_ceil(lanes);
-        let blocks = if one_by_one { 1 } else { vectors.div_ceil(blocked::MAX_VECTORS) };
+        let blocks = if one_by_one { 1 } else { vectors.div_ceil(blocked::most_vectors(level)) };
         let work = (self.queries / blocks).max(8) * self.keys.max(1) * (self.depth + self.value_depth + 32);
         pool::for_each_range(self.batch * self.heads * blocks, GRAIN.div_ceil(work), |units| {
             let len = if one_by_one { single::scratch_len(self) } else { blocked::scratch_len(self, lanes) };

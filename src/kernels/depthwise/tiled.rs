@@ -1,0 +1,147 @@
+//! Depthwise convolution with any window.
+//!
+//! A tile is one vector of channels for [`PIXELS`] neighbours in an output row, summed in registers. The common
+//! widths and strides have tiles that load each input once per kernel row; the others load once per tap.
+
+use super::Rows;
+use crate::kernels::slide::Slide;
+use crate::kernels::{lanes, math};
+use crate::simd::{self, Isa, Level, MAX_LANES};
+
+/// Enough sums to hide the latency of a multiply-add, and a divisor of the usual image widths.
+pub(super) const PIXELS: usize = 7;
+/// The kernel width of the tile that takes its sizes at run time.
+const ANY: usize = 0;
+
+/// Computes one row.
+///
+/// # Safety
+/// The pointers in `row` must be valid for its sizes. The same holds for the functions below.
+pub(super) unsafe fn run(level: Level, row: &Rows) {
+    macro_rules! tiles {
+        ($kernel:expr, $stride:expr) => {
+            // SAFETY: by the caller's promise.
+            simd::dispatch!(level, |isa| unsafe { tiles::<_, $kernel, $stride>(isa, row) })
+        };
+    }
+    match (row.width.kernel, row.width.stride, row.width.dilation) {
+        _ if row.filter.channels < level.lanes() => tiles!(ANY, ANY),
+        (3, 1, 1) => tiles!(3, 1),
+        (5, 1, 1) => tiles!(5, 1),
+        (5, 2, 1) => tiles!(5, 2),
+        (7, 1, 1) => tiles!(7, 1),
+        _ => tiles!(ANY, ANY),
+    }
+}
+
+/// What one tile reads.
+struct Tile {
+    /// The first column of the first kernel row on the image; the column itself may lie in the padding.
+    input: *const f32,
+    origin: isize,
+    /// The weights of that kernel row.
+    weights: *const f32,
+    kernel_rows: usize,
+    row_step: usize,
+    channels: usize,
+}
+
+#[inline(always)]
+unsafe fn tiles<I: Isa, const KERNEL: usize, const STRIDE: usize>(isa: I, row: &Rows) {
+    let &Rows { filter, height, width, y, image, residual, bounds, out } = row;
+    let (channels, taps) = (filter.channels, height.taps(y));
+    let count = if KERNEL == ANY { I::LANES.min(channels) } else { I::LANES };
+    let first_row = height.origin(y) + (taps.start * height.dilation) as isize;
+    let span = (PIXELS - 1) * width.stride + (width.kernel - 1) * width.dilation + 1;
+    for x in (0..width.output).step_by(PIXELS) {
+        let (origin, pixels) = (width.origin(x), PIXELS.min(width.output - x));
+        let inside = origin >= 0 && origin as usize + span <= width.input;
+        let corner = image.wrapping_offset((first_row * width.input as isize + origin) * channels as isize);
+        for start in (0..channels).step_by(I::LANES) {
+            let (channel, bias) = filter.vector::<I>(start);
+            let tile = Tile {
+                input: corner.wrapping_add(channel),
+                origin,
+                weights: bias.wrapping_add((1 + taps.start * width.kernel) * MAX_LANES),
+                kernel_rows: taps.len(),
+                row_step: height.dilation * width.input * channels,
+                channels,
+            };
+            // SAFETY: by the caller's promise.
+            unsafe {
+                let mut sums = [isa.read(bias); PIXELS];
+                match (KERNEL, inside) {
+                    (ANY, _) => tile.add_by_taps(isa, &width, count, &mut sums),
+                    (_, true) => tile.add_by_columns::<I, KERNEL, STRIDE, true>(isa, width.input, &mut sums),
+                    (_, false) => tile.add_by_columns::<I, KERNEL, STRIDE, false>(isa, width.input, &mut sums),
+                }
+                lanes::unroll!(pixel in PIXELS, {
+                    if pixel < pixels {
+                        let (at, mut sum) = ((x + pixel) * channels + channel, sums[pixel]);
+                        if let Some(residual) = residual {
+                            sum = isa.add(sum, lanes::read(isa, residual.add(at), count));
+                        }
+                        lanes::write(isa, out.add(at), count, math::clamp(isa, sum, bounds.0, bounds.1));
+                    }
+                });
+            }
+        }
+    }
+}
+
+impl Tile {
+    #[inline(always)]
+    unsafe fn add_by_columns<I: Isa, const KERNEL: usize, const STRIDE: usize, const INSIDE: bool>(
+        &self,
+        isa: I,
+        columns: usize,
+        sums: &mut [I::F32; PIXELS],
+    ) {
+        for row in 0..self.kernel_rows {
+            // SAFETY: by the caller's promise; a column is read only if it lies on the image.
+            unsafe {
+                let (input, mut weights) = (self.input.wrapping_add(row * self.row_step), [isa.zero(); KERNEL]);
+                for (tap, weight) in weights.iter_mut().enumerate() {
+                    *weight = isa.read(self.weights.add((row * KERNEL + tap) * MAX_LANES));
+                }
+                lanes::unroll!(column in (PIXELS - 1) * STRIDE + KERNEL, {
+                    if INSIDE || ((self.origin + column as isize) as usize) < columns {
+                        let x = isa.read(input.wrapping_add(column * self.channels));
+                        for (pixel, sum) in sums.iter_mut().enumerate() {
+                            if let Some(&weight) = weights.get(column.wrapping_sub(pixel * STRIDE)) {
+                                *sum = isa.mul_add(x, weight, *sum);
+                            }
+                        }
+                    }
+                });
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add_by_taps<I: Isa>(&self, isa: I, width: &Slide, count: usize, sums: &mut [I::F32; PIXELS]) {
+        let &Slide { kernel, stride, dilation, input: columns, .. } = width;
+        for row in 0..self.kernel_rows {
+            for tap in 0..kernel {
+                let first = self.origin + (tap * dilation) as isize;
+                let input = self.input.wrapping_add(row * self.row_step + tap * dilation * self.channels);
+                // SAFETY: by the caller's promise; a column is read only if it lies on the image.
+                unsafe {
+                    let weight = isa.read(self.weights.add((row * kernel + tap) * MAX_LANES));
+                    if count == I::LANES && first >= 0 && first as usize + (PIXELS - 1) * stride < columns {
+                        for (pixel, sum) in sums.iter_mut().enumerate() {
+                            *sum = isa.mul_add(isa.read(input.add(pixel * stride * self.channels)), weight, *sum);
+                        }
+                        continue;
+                    }
+                    for (pixel, sum) in sums.iter_mut().enumerate() {
+                        if ((first + (pixel * stride) as isize) as usize) < columns {
+                            let x = isa.read_partial(input.wrapping_add(pixel * stride * self.channels), count);
+                            *sum = isa.mul_add(x, weight, *sum);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
