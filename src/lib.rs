@@ -4,3 +4,6 @@ pub mod kernels;
 pub mod options;
 pub mod pool;
 pub mod simd;
+
+pub mod error;
+pub mod tensor;

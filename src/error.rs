@@ -1,0 +1,105 @@
+//! The error that every layer returns: a kind that callers act on and a message that people read.
+//!
+//! A message names the place, what was expected and what was found:
+//! `Conv "stem": weights expect 3 input channels, the input has 4`. Inner code states the last two and outer code
+//! adds the place with [`Context::within`].
+
+use std::fmt::Display;
+
+/// What went wrong. "Invalid" means that the caller is wrong; "unsupported" means that this library lacks something,
+/// so a host may run the model elsewhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The bytes are not a message of the expected schema.
+    InvalidProtobuf,
+    /// The model breaks the rules of its format.
+    InvalidModel,
+    UnsupportedVersion,
+    UnsupportedOperator,
+    UnsupportedAttribute,
+    UnsupportedShape,
+    UnsupportedDataType,
+    /// A name that the model or the options table does not have, or one given twice.
+    InvalidName,
+    /// An input or output that the caller left out.
+    MissingName,
+    /// A value that an option does not take.
+    InvalidOption,
+    /// A tensor whose shape contradicts the model.
+    MismatchingShape,
+    /// A tensor whose type contradicts the model.
+    MismatchingDataType,
+    /// Data that an operator cannot work on, such as an index out of range.
+    InvalidData,
+    NoSystemMemory,
+    NoDeviceMemory,
+    /// A full queue, or a thread that could not be started.
+    NoSystemResources,
+    /// A device kind with no driver or no device.
+    DeviceUnavailable,
+    /// A file that could not be read or written.
+    Io,
+    /// A fault of this library or of a driver.
+    Internal,
+}
+
+/// A failure with its cause in words.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The result of anything in this library that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// Puts `place` before the message.
+    #[must_use]
+    pub fn within(self, place: impl Display) -> Self {
+        Self::new(self.kind, format!("{place}: {}", self.message))
+    }
+}
+
+/// Adds the place of a failure to a result.
+pub trait Context<T> {
+    fn within<D: Display>(self, place: impl FnOnce() -> D) -> Result<T>;
+}
+
+impl<T> Context<T> for Result<T> {
+    fn within<D: Display>(self, place: impl FnOnce() -> D) -> Self {
+        self.map_err(|error| error.within(place()))
+    }
+}
+
+/// Makes an [`Error`] from the name of a kind and a format string.
+#[macro_export]
+#[doc(hidden)]
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// `Ok(())` if the condition holds, else an [`Error`] of the given kind. Follow it with `?`.
+#[macro_export]
+#[doc(hidden)]
+macro_rules! check {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {
+        if $condition { Ok(()) } else { Err($crate::error!($kind, $($message)+)) }
+    };
+}

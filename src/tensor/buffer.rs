@@ -1,0 +1,139 @@
+//! Aligned memory whose allocation can fail without ending the process.
+
+use bytemuck::Pod;
+use memmap2::MmapMut;
+
+use crate::error;
+use crate::error::Result;
+
+const LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
+/// From this size on, memory comes straight from the kernel: already zeroed, and returned when dropped.
+const MAPPED_FROM: usize = 256 << 10;
+
+/// Zero-initialized bytes that start on a cache line. Large buffers ask for huge pages.
+#[derive(Default)]
+pub struct Buffer {
+    memory: Memory,
+    /// Bytes skipped to reach the alignment.
+    start: usize,
+    len: usize,
+}
+
+#[derive(Default)]
+enum Memory {
+    #[default]
+    None,
+    Heap(Vec<u8>),
+    Mapped(MmapMut),
+}
+
+/// Gives empty buffers an aligned address.
+#[repr(align(64))]
+struct Nothing([u8; 0]);
+
+impl Buffer {
+    /// Allocates `len` zero bytes.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        let refused = || error!(NoSystemMemory, "cannot allocate {len} bytes");
+        if len == 0 {
+            return Ok(Self::default());
+        }
+        if len < MAPPED_FROM {
+            let mut heap = Vec::new();
+            heap.try_reserve_exact(len + LINE).map_err(|_| refused())?;
+            heap.resize(len + LINE, 0);
+            return Ok(Self { start: heap.as_ptr().addr().wrapping_neg() % LINE, len, memory: Memory::Heap(heap) });
+        }
+        let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { LINE };
+        let map = MmapMut::map_anon(len.checked_add(alignment).ok_or_else(refused)?).map_err(|_| refused())?;
+        let start = map.as_ptr().addr().wrapping_neg() % alignment;
+        // Only whole huge pages are asked for, so that the tail costs no more memory than it holds.
+        #[cfg(target_os = "linux")]
+        if len >= HUGE_PAGE {
+            // Advice may be refused, and the memory works either way.
+            let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE);
+        }
+        Ok(Self { start, len, memory: Memory::Mapped(map) })
+    }
+
+    /// Allocates `count` zero elements of `T`.
+    pub fn of<T: Pod>(count: usize) -> Result<Self> {
+        Self::zeroed(count.saturating_mul(size_of::<T>()))
+    }
+
+    pub fn copy_of(bytes: &[u8]) -> Result<Self> {
+        let mut buffer = Self::zeroed(bytes.len())?;
+        buffer.bytes_mut().copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match &self.memory {
+            Memory::None => &Nothing([]).0,
+            Memory::Heap(heap) => &heap[self.start..][..self.len],
+            Memory::Mapped(map) => &map[self.start..][..self.len],
+        }
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match &mut self.memory {
+            Memory::None => &mut Box::leak(Box::new(Nothing([]))).0,
+            Memory::Heap(heap) => &mut heap[self.start..][..self.len],
+            Memory::Mapped(map) => &mut map[self.start..][..self.len],
+        }
+    }
+
+    /// The contents as elements of `T`, whose size must divide the length.
+    #[inline]
+    pub fn as_slice<T: Pod>(&self) -> &[T] {
+        bytemuck::cast_slice(self.bytes())
+    }
+
+    #[inline]
+    pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(self.bytes_mut())
+    }
+}
+
+impl std::fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Buffer({} bytes)", self.len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::ErrorKind;
+
+    #[test]
+    fn every_size_is_aligned_and_zeroed() {
+        for len in [0, 1, 100, MAPPED_FROM, HUGE_PAGE + 3] {
+            let mut buffer = Buffer::zeroed(len).unwrap();
+            assert_eq!(buffer.bytes().as_ptr().addr() % LINE, 0);
+            assert_eq!(buffer.bytes_mut().as_ptr().addr() % LINE, 0);
+            assert_eq!(buffer.bytes(), vec![0; len]);
+        }
+    }
+
+    #[test]
+    fn an_impossible_size_is_an_error() {
+        for len in [1 << 60, usize::MAX] {
+            assert_eq!(Buffer::zeroed(len).unwrap_err().kind(), ErrorKind::NoSystemMemory);
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! The owned tensor.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use bytes::Bytes;
+use once_cell::sync::OnceCell;
+
+use super::element::require_numeric;
+use super::{Buffer, DType, Element, Number, Numbers, Overflow, Shape, TensorView, TensorViewMut, element_count};
+use crate::error::Result;
+use crate::{check, error};
+
+/// A dense, row-major, immutable array. Clones share their elements.
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Shape,
+    storage: Arc<Storage>,
+}
+
+enum Storage {
+    Owned(Buffer),
+    /// Part of a model's file or bytes, where nothing is aligned. A copy is made only if typed access needs one.
+    Borrowed {
+        bytes: Bytes,
+        aligned: OnceCell<Buffer>,
+    },
+    Strings(Vec<String>),
+}
+
+impl Tensor {
+    /// Makes a tensor by letting `fill` write its elements, which start as zeros.
+    pub fn build(dtype: DType, shape: &[usize], fill: impl FnOnce(TensorViewMut<'_>) -> Result<()>) -> Result<Self> {
+        check!(dtype != DType::String, UnsupportedDataType, "strings have no form as plain bytes")?;
+        let mut buffer = Buffer::zeroed(element_count(shape)? * dtype.size())?;
+        fill(TensorViewMut::new(dtype, shape, buffer.bytes_mut())?)?;
+        Self::from_buffer(dtype, shape, buffer)
+    }
+
+    /// All zeros, or empty strings.
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        if dtype != DType::String {
+            return Self::build(dtype, shape, |_| Ok(()));
+        }
+        let mut strings = reserve_strings(shape)?;
+        strings.resize(element_count(shape)?, String::new());
+        Self::from_strings(shape, strings)
+    }
+
+    pub fn from_buffer(dtype: DType, shape: &[usize], buffer: Buffer) -> Result<Self> {
+        super::view::check_length(dtype, shape, buffer.len())?;
+        Ok(Self { dtype, shape: shape.into(), storage: Arc::new(Storage::Owned(buffer)) })
+    }
+
+    /// Takes little-endian elements without copying them.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Bytes) -> Result<Self> {
+        super::view::check_length(dtype, shape, bytes.len())?;
+        Ok(Self {
+            dtype,
+            shape: shape.into(),
+            storage: Arc::new(Storage::Borrowed { bytes, aligned: OnceCell::new() }),
+        })
+    }
+
+    pub fn from_slice<T: Element>(shape: &[usize], elements: &[T]) -> Result<Self> {
+        Self::from_buffer(T::DTYPE, shape, Buffer::copy_of(bytemuck::cast_slice(elements))?)
+    }
+
+    pub fn from_strings(shape: &[usize], strings: Vec<String>) -> Result<Self> {
+        let (expected, found) = (element_count(shape)?, strings.len());
+        check!(expected == found, MismatchingShape, "shape {shape:?} holds {expected} strings, found {found}")?;
+        Ok(Self { dtype: DType::String, shape: shape.into(), storage: Arc::new(Storage::Strings(strings)) })
+    }
+
+    /// Computes each element from its flat index. Floats round to nearest and integers wrap.
+    pub fn from_fn(dtype: DType, shape: &[usize], mut element: impl FnMut(usize) -> Result<Number>) -> Result<Self> {
+        Self::encode(dtype, shape, Overflow::Saturate, &mut element)
+    }
+
+    fn encode(
+        dtype: DType,
+        shape: &[usize],
+        overflow: Overflow,
+        element: &mut dyn FnMut(usize) -> Result<Number>,
+    ) -> Result<Self> {
+        require_numeric(dtype)?;
+        Self::build(dtype, shape, |mut view| {
+            for (index, bytes) in view.bytes_mut().chunks_exact_mut(dtype.size()).enumerate() {
+                element(index)?.encode(dtype, overflow, bytes);
+            }
+            Ok(())
+        })
+    }
+
+    /// Rounds `values` to any numeric type.
+    pub fn from_floats(dtype: DType, shape: &[usize], values: &[f64]) -> Result<Self> {
+        Self::from_fn(dtype, &[values.len()], |index| Ok(Number::Float(values[index])))?.reshaped(shape)
+    }
+
+    /// Converts `values` to any numeric type.
+    pub fn from_ints(dtype: DType, shape: &[usize], values: &[i64]) -> Result<Self> {
+        Self::from_fn(dtype, &[values.len()], |index| Ok(Number::Int(values[index].into())))?.reshaped(shape)
+    }
+
+    /// Builds a tensor from elements of `sources`, which have this type. `locate` maps each flat index of the result
+    /// to a source and a flat index in it.
+    pub fn assemble(
+        dtype: DType,
+        shape: &[usize],
+        sources: &[&Self],
+        locate: &mut dyn FnMut(usize) -> Result<(usize, usize)>,
+    ) -> Result<Self> {
+        if dtype == DType::String {
+            let mut strings = reserve_strings(shape)?;
+            for index in 0..element_count(shape)? {
+                let (source, at) = locate(index)?;
+                strings.push(sources[source].strings()?[at].clone());
+            }
+            return Self::from_strings(shape, strings);
+        }
+        let sources: Vec<&[u8]> = sources.iter().map(|source| source.bytes()).collect();
+        Self::build(dtype, shape, |mut view| {
+            for (index, element) in view.bytes_mut().chunks_exact_mut(dtype.size()).enumerate() {
+                let (source, at) = locate(index)?;
+                element.copy_from_slice(&sources[source][at * dtype.size()..][..dtype.size()]);
+            }
+            Ok(())
+        })
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The elements as little-endian bytes, **not necessarily aligned**. Empty for strings.
+    pub fn bytes(&self) -> &[u8] {
+        match &*self.storage {
+            Storage::Owned(buffer) => buffer.bytes(),
+            Storage::Borrowed { bytes, .. } => bytes,
+            Storage::Strings(_) => &[],
+        }
+    }
+
+    /// An aligned view. This copies elements that lie misaligned in a model's bytes, once.
+    pub fn view(&self) -> Result<TensorView<'_>> {
+        let bytes = match &*self.storage {
+            Storage::Borrowed { bytes, aligned } if bytes.as_ptr().addr() % self.dtype.size() != 0 => {
+                aligned.get_or_try_init(|| Buffer::copy_of(bytes))?.bytes()
+            }
+            _ => self.bytes(),
+        };
+        TensorView::new(self.dtype, &self.shape, bytes)
+    }
+
+    /// The elements as `T`, which must be the tensor's own element type.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        check!(T::DTYPE == self.dtype, MismatchingDataType, "expected {}, found {}", T::DTYPE, self.dtype)?;
+        Ok(self.view()?.as_slice())
+    }
+
+    /// A copy of the elements as any type of their size.
+    pub fn to_vec<T: Pod>(&self) -> Vec<T> {
+        self.bytes().chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()
+    }
+
+    pub fn strings(&self) -> Result<&[String]> {
+        match &*self.storage {
+            Storage::Strings(strings) => Ok(strings),
+            _ => Err(error!(MismatchingDataType, "expected strings, found {}", self.dtype)),
+        }
+    }
+
+    /// Reads elements of any numeric type.
+    pub fn numbers(&self) -> Result<Numbers<'_>> {
+        Numbers::new(self.dtype, self.bytes())
+    }
+
+    /// The elements widened to `f64`.
+    pub fn floats(&self) -> Result<Vec<f64>> {
+        self.widened(Number::to_f64)
+    }
+
+    /// The elements as `i64`, saturating.
+    pub fn ints(&self) -> Result<Vec<i64>> {
+        self.widened(|number| number.to_i128().clamp(i64::MIN.into(), i64::MAX.into()) as i64)
+    }
+
+    fn widened<T>(&self, widen: fn(Number) -> T) -> Result<Vec<T>> {
+        let mut wide = Vec::new();
+        wide.try_reserve_exact(self.len()).map_err(|_| error!(NoSystemMemory, "cannot widen {self:?}"))?;
+        wide.extend(self.numbers()?.iter().map(widen));
+        Ok(wide)
+    }
+
+    /// Converts between numeric types as ONNX's Cast does.
+    pub fn cast(&self, dtype: DType, overflow: Overflow) -> Result<Self> {
+        if dtype == self.dtype {
+            return Ok(self.clone());
+        }
+        let numbers = self.numbers()?;
+        Self::encode(dtype, &self.shape, overflow, &mut |index| Ok(numbers.get(index)))
+    }
+
+    /// The same elements under another shape.
+    pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        check!(element_count(shape)? == self.len(), MismatchingShape, "cannot view {:?} as {shape:?}", self.shape)?;
+        Ok(Self { shape: shape.into(), ..self.clone() })
+    }
+
+    /// An equal tensor that does not keep the bytes of a model alive. Whatever outlives loading goes through this.
+    pub fn detached(&self) -> Result<Self> {
+        match &*self.storage {
+            Storage::Borrowed { bytes, .. } => Self::from_buffer(self.dtype, &self.shape, Buffer::copy_of(bytes)?),
+            _ => Ok(self.clone()),
+        }
+    }
+
+    /// Equal for tensors that share their elements.
+    pub fn storage_id(&self) -> usize {
+        Arc::as_ptr(&self.storage).addr()
+    }
+}
+
+fn reserve_strings(shape: &[usize]) -> Result<Vec<String>> {
+    let mut strings = Vec::new();
+    let reserved = strings.try_reserve_exact(element_count(shape)?);
+    reserved.map_err(|_| error!(NoSystemMemory, "cannot allocate strings of shape {shape:?}"))?;
+    Ok(strings)
+}
+
+/// Bit for bit, so a NaN equals itself.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        (self.dtype, &self.shape, self.bytes()) == (other.dtype, &other.shape, other.bytes())
+            && (self.dtype != DType::String || self.strings().ok() == other.strings().ok())
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        let shown: Vec<String> = match (&*self.storage, self.numbers()) {
+            (Storage::Strings(strings), _) => strings.iter().take(SHOWN).map(|text| format!("{text:?}")).collect(),
+            (_, Ok(numbers)) => (numbers.iter().take(SHOWN))
+                .map(|number| match number {
+                    Number::Float(value) => format!("{value:?}"),
+                    Number::Int(value) => value.to_string(),
+                })
+                .collect(),
+            _ => Vec::new(),
+        };
+        let more = if self.len() > shown.len() { ", ..." } else { "" };
+        write!(f, "{}{:?} {{{}{more}}}", self.dtype, self.shape, shown.join(", "))
+    }
+}

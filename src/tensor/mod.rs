@@ -1,0 +1,52 @@
+//! Element types, symbolic sizes and the data that flows through a graph.
+//!
+//! Tensors are dense and row-major. Elements narrower than a byte take one byte each; only loaders and interfaces
+//! see them packed.
+
+mod buffer;
+mod dense;
+mod dim;
+mod dtype;
+mod element;
+mod exchange;
+mod minifloat;
+mod polynomial;
+mod symbol;
+mod value;
+mod view;
+
+pub use buffer::Buffer;
+pub use dense::Tensor;
+pub use dim::Dim;
+pub use dtype::DType;
+pub use element::{Element, Number, Numbers};
+pub use exchange::{DeviceMemory, DeviceTensor, Input, Output};
+pub use minifloat::Overflow;
+pub use symbol::{Bindings, Symbol};
+pub use value::{Dims, TensorType, Type, Value};
+pub use view::{TensorView, TensorViewMut};
+
+use crate::error;
+use crate::error::Result;
+
+/// The sizes of a tensor's axes.
+pub type Shape = smallvec::SmallVec<[usize; 6]>;
+
+/// The number of elements in a tensor of this shape, or an error if no machine could hold them.
+pub fn element_count(shape: &[usize]) -> Result<usize> {
+    // Zeros are passed over, so that the strides of an empty tensor cannot overflow either.
+    let span = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
+    match span {
+        Some(span) if span <= Symbol::MAX_SIZE as usize => Ok(if shape.contains(&0) { 0 } else { span }),
+        _ => Err(error!(NoSystemMemory, "a tensor of shape {shape:?} is too large to address")),
+    }
+}
+
+/// The distance in elements between neighbours along each axis of a dense tensor.
+pub fn strides(shape: &[usize]) -> Shape {
+    let mut strides = Shape::from_elem(1, shape.len());
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = strides[axis] * shape[axis];
+    }
+    strides
+}

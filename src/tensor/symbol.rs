@@ -1,0 +1,96 @@
+//! The unknowns in symbolic sizes, and their values in one run.
+
+use std::fmt;
+
+use super::{Dim, Shape, element_count};
+use crate::error;
+use crate::error::Result;
+
+/// An integer that is known only in a run: the size of an input's axis, or something read from data.
+/// A model numbers its symbols from 0, across all its regions.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Symbol {
+    index: u32,
+    signed: bool,
+}
+
+impl Symbol {
+    /// No tensor has more elements than this, which lets `min(size, i64::MAX)` simplify.
+    pub const MAX_SIZE: i64 = 1 << 47;
+
+    /// A symbol between 0 and [`Self::MAX_SIZE`].
+    pub fn size(index: u32) -> Self {
+        Self { index, signed: false }
+    }
+
+    /// A symbol that may take any value.
+    pub fn integer(index: u32) -> Self {
+        Self { index, signed: true }
+    }
+
+    pub fn index(self) -> usize {
+        self.index as usize
+    }
+
+    pub(super) fn bounds(self) -> (i64, i64) {
+        if self.signed { (i64::MIN, i64::MAX) } else { (0, Self::MAX_SIZE) }
+    }
+}
+
+impl fmt::Debug for Symbol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "s{}", self.index)
+    }
+}
+
+/// The values of symbols in one run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Bindings {
+    values: smallvec::SmallVec<[Option<i64>; 4]>,
+}
+
+impl Bindings {
+    /// Every one of `symbols` bound to `value`, for estimates before any run.
+    pub fn uniform(symbols: usize, value: i64) -> Self {
+        Self { values: smallvec::smallvec![Some(value); symbols] }
+    }
+
+    pub fn get(&self, symbol: Symbol) -> Option<i64> {
+        self.values.get(symbol.index()).copied().flatten()
+    }
+
+    /// Sets a symbol, also one that is set already: the symbols of a loop's body change with each iteration.
+    pub fn bind(&mut self, symbol: Symbol, value: i64) {
+        if self.values.len() <= symbol.index() {
+            self.values.resize(symbol.index() + 1, None);
+        }
+        self.values[symbol.index()] = Some(value);
+    }
+
+    /// Sets those of `symbols` that stand alone among `dims` to the sizes at the same places in `shape`.
+    pub fn bind_shape(&mut self, symbols: &[Symbol], dims: &[Dim], shape: &[usize]) {
+        for (dim, &size) in dims.iter().zip(shape) {
+            if let Some(symbol) = dim.as_symbol().filter(|symbol| symbols.contains(symbol)) {
+                self.bind(symbol, size as i64);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn integer(&self, dim: &Dim) -> Result<i64> {
+        dim.evaluate(self).ok_or_else(|| error!(MismatchingShape, "the size {dim} has no value for these inputs"))
+    }
+
+    #[inline]
+    pub fn size(&self, dim: &Dim) -> Result<usize> {
+        let value = self.integer(dim)?;
+        usize::try_from(value).map_err(|_| error!(MismatchingShape, "these inputs give a size of {value}"))
+    }
+
+    /// Evaluates a shape and checks that it is addressable.
+    pub fn shape(&self, dims: &[Dim]) -> Result<Shape> {
+        let shape = dims.iter().map(|dim| self.size(dim)).collect::<Result<Shape>>()?;
+        element_count(&shape)?;
+        Ok(shape)
+    }
+}

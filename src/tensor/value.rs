@@ -1,0 +1,148 @@
+//! What an edge of a graph carries, and its type.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Bindings, DType, Dim, Shape, Tensor};
+use crate::error;
+use crate::error::Result;
+
+/// The symbolic sizes of a tensor's axes.
+pub type Dims = Vec<Dim>;
+
+/// A tensor's element type and shape. The rank is always known.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct TensorType {
+    pub dtype: DType,
+    pub dims: Dims,
+}
+
+impl TensorType {
+    pub fn new(dtype: DType, dims: impl IntoIterator<Item = impl Into<Dim>>) -> Self {
+        Self { dtype, dims: dims.into_iter().map(Into::into).collect() }
+    }
+
+    pub fn of(tensor: &Tensor) -> Self {
+        Self::new(tensor.dtype(), tensor.shape().iter().copied())
+    }
+
+    pub fn rank(&self) -> usize {
+        self.dims.len()
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> Dim {
+        self.dims.iter().product()
+    }
+
+    /// The shape, if no size depends on a symbol.
+    pub fn fixed_shape(&self) -> Option<Shape> {
+        self.dims.iter().map(Dim::as_usize).collect()
+    }
+
+    /// The shape in a run.
+    pub fn shape(&self, bindings: &Bindings) -> Result<Shape> {
+        bindings.shape(&self.dims)
+    }
+
+    #[must_use]
+    pub fn with_dtype(&self, dtype: DType) -> Self {
+        Self { dtype, dims: self.dims.clone() }
+    }
+}
+
+/// The type of a [`Value`].
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Type {
+    Tensor(TensorType),
+    /// Tensors of one element type and any sizes. The rank is given where all are known to share it.
+    Sequence {
+        dtype: DType,
+        rank: Option<usize>,
+    },
+    Optional(Box<Type>),
+}
+
+impl Type {
+    pub fn tensor(&self) -> Result<&TensorType> {
+        match self {
+            Self::Tensor(tensor) => Ok(tensor),
+            _ => Err(error!(InvalidModel, "expected a tensor, found {self}")),
+        }
+    }
+
+    /// The symbolic sizes that the type mentions.
+    pub fn dims(&self) -> &[Dim] {
+        match self {
+            Self::Tensor(tensor) => &tensor.dims,
+            Self::Sequence { .. } => &[],
+            Self::Optional(inner) => inner.dims(),
+        }
+    }
+}
+
+impl From<TensorType> for Type {
+    fn from(tensor: TensorType) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+impl fmt::Display for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.dims)
+    }
+}
+
+impl fmt::Debug for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tensor(tensor) => tensor.fmt(f),
+            Self::Sequence { dtype, .. } => write!(f, "sequence<{dtype}>"),
+            Self::Optional(inner) => write!(f, "optional<{inner}>"),
+        }
+    }
+}
+
+impl fmt::Debug for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// An input, output or intermediate result. Clones are cheap.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Tensor(Tensor),
+    Sequence(Arc<[Tensor]>),
+    /// An optional with nothing in it. One that holds something is that value itself.
+    None,
+}
+
+impl Value {
+    pub fn tensor(&self) -> Result<&Tensor> {
+        match self {
+            Self::Tensor(tensor) => Ok(tensor),
+            Self::Sequence(_) => Err(error!(MismatchingDataType, "expected a tensor, found a sequence")),
+            Self::None => Err(error!(MismatchingDataType, "expected a tensor, found an empty optional")),
+        }
+    }
+
+    pub fn sequence(&self) -> Result<&[Tensor]> {
+        match self {
+            Self::Sequence(tensors) => Ok(tensors),
+            _ => Err(error!(MismatchingDataType, "expected a sequence, found {self:?}")),
+        }
+    }
+}
+
+impl From<Tensor> for Value {
+    fn from(tensor: Tensor) -> Self {
+        Self::Tensor(tensor)
+    }
+}
