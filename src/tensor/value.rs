@@ -71,6 +71,14 @@ impl Type {
         }
     }
 
+    /// The element type of the tensors involved.
+    pub fn dtype(&self) -> DType {
+        match self {
+            Self::Tensor(TensorType { dtype, .. }) | Self::Sequence { dtype, .. } => *dtype,
+            Self::Optional(inner) => inner.dtype(),
+        }
+    }
+
     /// The symbolic sizes that the type mentions.
     pub fn dims(&self) -> &[Dim] {
         match self {

@@ -1,0 +1,98 @@
+//! Runs a graph as it was loaded, on each operator's reference evaluation. It is the yardstick for the other devices.
+
+use std::time::{Duration, Instant};
+
+use super::{Backend, Executable, OperatorTime, Request};
+use crate::error::{Context, Result};
+use crate::ir::{Evaluation, Graph, Region, RunRegions, Source, Stages};
+use crate::opt;
+use crate::tensor::{Bindings, Input, Type, Value};
+
+/// The `Interpreter` device.
+pub struct Interpreter;
+
+impl Backend for Interpreter {
+    fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Interpreted(opt::lower(graph, &|_, _| false)?)))
+    }
+}
+
+struct Interpreted(Graph);
+
+impl Executable for Interpreted {
+    fn run(&self, request: Request<'_, '_>) -> Result<()> {
+        let inputs = request.inputs.iter().map(Input::to_value).collect::<Result<Vec<_>>>()?;
+        let results = interpret(&self.0, &inputs, &mut request.bindings.clone(), request.trace)?;
+        let mut outputs = request.outputs.iter_mut().zip(results).enumerate();
+        outputs.try_for_each(|(index, (output, result))| output.store(result).within(|| format!("output {index}")))
+    }
+
+    fn estimate(&self, _: &Bindings) -> Option<Duration> {
+        None
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.0.values().filter_map(|value| self.0.as_constant(value)).map(|tensor| tensor.bytes().len()).sum()
+    }
+
+    fn describe(&self) -> String {
+        self.0.to_string()
+    }
+}
+
+/// Runs any graph on owned inputs, for tests and tools.
+pub fn evaluate(graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>> {
+    interpret(&opt::lower(graph.clone(), &|_, _| false)?, inputs, &mut Bindings::default(), None)
+}
+
+struct Regions<'a>(&'a [Region]);
+
+impl RunRegions for Regions<'_> {
+    fn run(&self, region: usize, inputs: &[Value], bindings: &mut Bindings) -> Result<Vec<Value>> {
+        interpret(&self.0[region], inputs, bindings, None)
+    }
+}
+
+fn interpret(
+    graph: &Graph,
+    inputs: &[Value],
+    bindings: &mut Bindings,
+    mut trace: Option<&mut Vec<OperatorTime>>,
+) -> Result<Vec<Value>> {
+    graph.bind_inputs(inputs, bindings);
+    let initial = |value| match graph.source(value) {
+        Source::Input(index) => inputs[*index].clone(),
+        Source::Constant(tensor) => tensor.clone().into(),
+        Source::Node(_) => Value::None,
+    };
+    let mut values: Vec<Value> = graph.values().map(initial).collect();
+    let mut uses_left = graph.use_counts();
+    let mut stages = Stages::of(graph).requirements(graph).into_iter();
+    let mut begin_stage = |bindings: &Bindings| stages.next().iter().flatten().try_for_each(|rule| rule.check(bindings));
+
+    begin_stage(bindings)?;
+    for node in graph.nodes() {
+        let start = Instant::now();
+        let inputs: Vec<Value> = node.inputs.iter().map(|input| values[input.index()].clone()).collect();
+        let output_types: Vec<Type> = graph.types(&node.outputs).into_iter().cloned().collect();
+        let cx = Evaluation { inputs: &inputs, output_types: &output_types, bindings, regions: &Regions(node.op.regions()) };
+        for (output, result) in node.outputs.iter().zip(cx.apply(&*node.op).within(|| &node.origin)?) {
+            values[output.index()] = result;
+        }
+        for input in &node.inputs {
+            uses_left[input.index()] -= 1;
+            if uses_left[input.index()] == 0 {
+                values[input.index()] = Value::None;
+            }
+        }
+        if !node.op.binds().is_empty() {
+            begin_stage(bindings)?;
+        }
+        if let Some(trace) = &mut trace {
+            let work = graph.node_work(node).evaluate(bindings).unwrap_or(0) as u64;
+            let (name, origin) = (node.op.name().into(), node.origin.clone());
+            trace.push(OperatorTime { name, origin, start, duration: start.elapsed(), work });
+        }
+    }
+    Ok(graph.outputs().iter().map(|output| values[output.index()].clone()).collect())
+}

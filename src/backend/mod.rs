@@ -1,0 +1,105 @@
+//! The devices that run graphs.
+//!
+//! A [`Backend`] takes a graph as a loader built it, optimizes it for its device and gives an [`Executable`], which
+//! any number of threads may run at once.
+
+pub mod interpreter;
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::error;
+use crate::error::{Error, Result};
+use crate::ir::{Graph, Node};
+use crate::tensor::{Bindings, Input, Output};
+
+/// The kinds of device, by the names that users give them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DeviceKind {
+    Cpu,
+    Interpreter,
+}
+
+impl DeviceKind {
+    pub const ALL: &[Self] = &[Self::Cpu, Self::Interpreter];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "CPU",
+            Self::Interpreter => "Interpreter",
+        }
+    }
+
+    /// Opens a device of this kind. `threads` limits the CPU's; 0 means all that the process may use.
+    pub fn open(self, _threads: usize) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(interpreter::Interpreter))
+    }
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for DeviceKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let known = || Self::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
+        let found = Self::ALL.iter().find(|kind| kind.name().eq_ignore_ascii_case(name));
+        found.copied().ok_or_else(|| error!(InvalidOption, "expected a device kind ({}), found {name:?}", known()))
+    }
+}
+
+/// One device's compiler.
+pub trait Backend: Send + Sync {
+    /// Whether the device can run this node of `graph`. The host's devices run every node.
+    fn supports(&self, _graph: &Graph, _node: &Node) -> bool {
+        true
+    }
+
+    /// Optimizes the graph and packs its weights. The result holds nothing of the model's bytes.
+    fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>>;
+}
+
+/// A compiled graph.
+pub trait Executable: Send + Sync {
+    fn run(&self, request: Request<'_, '_>) -> Result<()>;
+
+    /// Roughly how long a run with these sizes takes; `None` if that depends on data.
+    fn estimate(&self, bindings: &Bindings) -> Option<Duration>;
+
+    /// The device memory that the weights take.
+    fn weight_bytes(&self) -> usize;
+
+    /// The graph as it runs, in text form.
+    fn describe(&self) -> String;
+}
+
+/// One run.
+pub struct Request<'a, 'data> {
+    /// In the graph's order, and already checked by [`Signature::bind`](crate::ir::Signature::bind).
+    pub inputs: &'a [Input<'data>],
+    /// In the graph's order. The executable checks that each result fits.
+    pub outputs: &'a mut [Output<'data>],
+    /// What that check returned.
+    pub bindings: &'a Bindings,
+    /// Receives one entry for each operator, if given.
+    pub trace: Option<&'a mut Vec<OperatorTime>>,
+}
+
+/// How long one operator took in one run.
+#[derive(Clone, Debug)]
+pub struct OperatorTime {
+    /// The operator or kernel, as in `Conv`.
+    pub name: Arc<str>,
+    /// The node of the user's model.
+    pub origin: Arc<str>,
+    pub start: Instant,
+    pub duration: Duration,
+    /// Arithmetic operations, a multiply-add counting as two.
+    pub work: u64,
+}

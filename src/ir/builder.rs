@@ -1,0 +1,189 @@
+//! Builds graphs node by node. Each operator's file adds the methods that make that operator.
+
+use std::any::{Any, TypeId};
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
+use std::ops::Deref;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::{Graph, Inference, Node, NodeId, Operator, Relation, Requirement, Source, ValueId};
+use crate::check;
+use crate::error::Result;
+use crate::tensor::{DType, Dim, Shape, Symbol, Tensor, TensorType, Type, element_count};
+
+/// Constants up to this size are shared by content, larger ones only by storage.
+const SMALL_CONSTANT_BYTES: usize = 256;
+/// How many earlier nodes of one kind over the same inputs a new node is compared with.
+const SHARING_WINDOW: usize = 16;
+
+#[derive(PartialEq, Eq, Hash)]
+enum Content {
+    Bytes(Vec<u8>),
+    Storage(usize),
+}
+
+/// A graph under construction. It dereferences to the [`Graph`] built so far.
+#[derive(Default)]
+pub struct Builder {
+    graph: Graph,
+    origin: Arc<str>,
+    /// The next free symbol, shared with the builders of regions.
+    next_symbol: Rc<Cell<u32>>,
+    /// Symbols below this were made elsewhere, so other nodes may already mention them.
+    pub(super) first_own_symbol: usize,
+    constants: HashMap<(DType, Shape, Content), ValueId>,
+    alike_nodes: HashMap<(TypeId, Vec<ValueId>), Vec<NodeId>>,
+    known_requirements: HashSet<(Dim, Relation, Dim)>,
+}
+
+impl Deref for Builder {
+    type Target = Graph;
+    fn deref(&self) -> &Graph {
+        &self.graph
+    }
+}
+
+impl Builder {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A builder for a region of this graph. The two share their symbols but not their values.
+    pub fn nested(&self) -> Self {
+        Self { origin: self.origin.clone(), next_symbol: self.next_symbol.clone(), ..Self::default() }
+    }
+
+    /// A builder for another form of `graph`, with its symbols and requirements and as yet no inputs.
+    pub fn replacing(graph: &Graph) -> Self {
+        let mut builder = Self { first_own_symbol: graph.symbol_count(), ..Self::default() };
+        builder.next_symbol.set(graph.symbol_count);
+        builder.graph.input_symbols.clone_from(&graph.input_symbols);
+        builder.add_requirements(graph.requirements.clone());
+        builder
+    }
+
+    /// Names the source of the nodes that follow, for messages and traces.
+    pub fn set_origin(&mut self, origin: impl Into<Arc<str>>) {
+        self.origin = origin.into();
+    }
+
+    /// A symbol for a size that an operator will bind.
+    pub fn new_size(&mut self) -> Symbol {
+        Symbol::size(self.next_symbol.replace(self.next_symbol.get() + 1))
+    }
+
+    /// A symbol of any sign that an operator will bind.
+    pub fn new_integer(&mut self) -> Symbol {
+        Symbol::integer(self.next_symbol.replace(self.next_symbol.get() + 1))
+    }
+
+    /// A symbol that is bound on entry, from an input that has it as a size.
+    pub fn new_input_size(&mut self) -> Symbol {
+        let symbol = self.new_size();
+        self.graph.input_symbols.push(symbol);
+        symbol
+    }
+
+    pub fn input(&mut self, ty: impl Into<Type>) -> ValueId {
+        let value = self.new_value(ty.into(), Source::Input(self.graph.inputs.len()));
+        self.graph.inputs.push(value);
+        value
+    }
+
+    pub fn constant(&mut self, tensor: Tensor) -> ValueId {
+        let content = if tensor.dtype() != DType::String && tensor.bytes().len() <= SMALL_CONSTANT_BYTES {
+            Content::Bytes(tensor.bytes().to_vec())
+        } else {
+            Content::Storage(tensor.storage_id())
+        };
+        let key = (tensor.dtype(), Shape::from(tensor.shape()), content);
+        if let Some(&known) = self.constants.get(&key) {
+            return known;
+        }
+        let value = self.new_value(TensorType::of(&tensor).into(), Source::Constant(tensor));
+        self.constants.insert(key, value);
+        value
+    }
+
+    /// A constant of rank 0.
+    pub fn scalar(&mut self, dtype: DType, value: f64) -> Result<ValueId> {
+        Ok(self.constant(Tensor::from_floats(dtype, &[], &[value])?))
+    }
+
+    /// A constant of rank 0 with the element type of `like`.
+    pub fn scalar_like(&mut self, like: ValueId, value: f64) -> Result<ValueId> {
+        self.scalar(self.dtype(like), value)
+    }
+
+    /// Applies an operator that has one output.
+    pub fn apply(&mut self, op: impl Operator, inputs: &[ValueId]) -> Result<ValueId> {
+        Ok(self.add_node(Arc::new(op), inputs)?[0])
+    }
+
+    /// Applies an operator. The outputs may be constants, or those of an earlier node that does the same.
+    pub fn add_node(&mut self, op: Arc<dyn Operator>, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
+        let key = ((&*op as &dyn Any).type_id(), inputs.to_vec());
+        if op.is_deterministic() {
+            let candidates = self.alike_nodes.get(&key).into_iter().flatten().rev().take(SHARING_WINDOW);
+            if let Some(twin) = candidates.map(|&id| &self.graph.nodes[id]).find(|node| op.same_as(&*node.op)) {
+                return Ok(twin.outputs.clone());
+            }
+        }
+
+        let types = self.infer(inputs, |cx| op.infer(cx))?;
+        types.iter().try_for_each(check_sizes)?;
+        if let Some(folded) = self.fold(&*op, inputs, &types)? {
+            return Ok(folded);
+        }
+
+        let id = self.graph.nodes.len();
+        let outputs: Vec<ValueId> = types.into_iter().map(|ty| self.new_value(ty, Source::Node(id))).collect();
+        self.alike_nodes.entry(key).or_default().push(id);
+        self.graph.nodes.push(Node { op, inputs: inputs.to_vec(), outputs: outputs.clone(), origin: self.origin.clone() });
+        Ok(outputs)
+    }
+
+    /// Runs checks in the manner of a type rule, and keeps the requirements that they make.
+    pub fn infer<T>(&mut self, inputs: &[ValueId], rule: impl FnOnce(&mut Inference<'_>) -> Result<T>) -> Result<T> {
+        let mut cx = Inference { graph: &self.graph, inputs, origin: &self.origin, requirements: Vec::new() };
+        let result = rule(&mut cx)?;
+        let requirements = cx.requirements;
+        self.add_requirements(requirements);
+        Ok(result)
+    }
+
+    /// See [`Inference::require`].
+    pub fn require(&mut self, subject: &'static str, found: &Dim, relation: Relation, expected: &Dim) -> Result<()> {
+        self.infer(&[], |cx| cx.require(subject, found, relation, expected))
+    }
+
+    /// Ends the graph, without the nodes and constants that `outputs` do not need.
+    pub fn finish(mut self, outputs: &[ValueId]) -> Graph {
+        self.graph.outputs = outputs.to_vec();
+        self.graph.symbol_count = self.next_symbol.get();
+        self.graph.prune()
+    }
+
+    fn add_requirements(&mut self, requirements: Vec<Requirement>) {
+        for requirement in requirements {
+            let key = (requirement.found.clone(), requirement.relation, requirement.expected.clone());
+            if self.known_requirements.insert(key) {
+                self.graph.requirements.push(requirement);
+            }
+        }
+    }
+
+    fn new_value(&mut self, ty: Type, source: Source) -> ValueId {
+        self.graph.values.push((ty, source));
+        ValueId(self.graph.values.len() as u32 - 1)
+    }
+}
+
+fn check_sizes(ty: &Type) -> Result<()> {
+    let dims = ty.dims();
+    check!(!dims.iter().any(Dim::is_intractable), UnsupportedShape, "the sizes of {ty} are too intricate to track")?;
+    check!(dims.iter().all(|dim| dim.bounds().1 >= 0), InvalidModel, "the result {ty} has a negative size")?;
+    let fixed: Shape = dims.iter().filter_map(Dim::as_usize).collect();
+    check!(element_count(&fixed).is_ok(), UnsupportedShape, "the result {ty} is too large to address")
+}

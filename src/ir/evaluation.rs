@@ -1,0 +1,99 @@
+//! What a reference evaluation can see, and the one way to call it.
+
+use super::Operator;
+use crate::error;
+use crate::error::Result;
+use crate::tensor::{Bindings, DType, Number, Shape, Tensor, Type, Value};
+
+/// Runs the regions of one node, in whatever way the backend compiled them.
+pub trait RunRegions {
+    /// Binds the region's input symbols from `inputs` and runs it.
+    fn run(&self, region: usize, inputs: &[Value], bindings: &mut Bindings) -> Result<Vec<Value>>;
+}
+
+/// For nodes that have no regions.
+pub struct NoRegions;
+
+impl RunRegions for NoRegions {
+    fn run(&self, region: usize, _: &[Value], _: &mut Bindings) -> Result<Vec<Value>> {
+        Err(error!(Internal, "region {region} was not compiled"))
+    }
+}
+
+/// The inputs of one node in one run. They satisfy the node's type rule and requirements.
+pub struct Evaluation<'a> {
+    pub inputs: &'a [Value],
+    pub output_types: &'a [Type],
+    pub bindings: &'a mut Bindings,
+    pub regions: &'a dyn RunRegions,
+}
+
+impl<'a> Evaluation<'a> {
+    /// Evaluates `op` and binds the symbols that the shapes of its results reveal.
+    pub fn apply(mut self, op: &dyn Operator) -> Result<Vec<Value>> {
+        let results = op.evaluate(&mut self)?;
+        for (ty, result) in self.output_types.iter().zip(&results) {
+            if let Value::Tensor(tensor) = result {
+                self.bindings.bind_shape(op.binds(), ty.dims(), tensor.shape());
+            }
+        }
+        Ok(results)
+    }
+
+    pub fn tensor(&self, input: usize) -> Result<&'a Tensor> {
+        self.inputs[input].tensor()
+    }
+
+    pub fn output_dtype(&self, output: usize) -> DType {
+        self.output_types[output].dtype()
+    }
+
+    /// The shape of an output whose sizes do not depend on this node's data.
+    pub fn output_shape(&self, output: usize) -> Result<Shape> {
+        self.bindings.shape(self.output_types[output].dims())
+    }
+
+    /// Computes a single numeric output, element by element from its flat index.
+    pub fn compute(&self, element: impl FnMut(usize) -> Result<Number>) -> Result<Vec<Value>> {
+        Ok(vec![Tensor::from_fn(self.output_dtype(0), &self.output_shape(0)?, element)?.into()])
+    }
+
+    /// Makes a single output of any type from elements of the inputs: `locate` maps an output position to an input
+    /// and a flat index in it.
+    pub fn rearrange(&self, mut locate: impl FnMut(&[usize]) -> Result<(usize, usize)>) -> Result<Vec<Value>> {
+        let sources = self.inputs.iter().map(Value::tensor).collect::<Result<Vec<_>>>()?;
+        let shape = self.output_shape(0)?;
+        let mut position = Shape::from_elem(0, shape.len());
+        let result = Tensor::assemble(self.output_dtype(0), &shape, &sources, &mut |_| {
+            let found = locate(&position);
+            for (coordinate, &size) in position.iter_mut().zip(&shape).rev() {
+                *coordinate += 1;
+                if *coordinate < size {
+                    break;
+                }
+                *coordinate = 0;
+            }
+            found
+        })?;
+        Ok(vec![result.into()])
+    }
+
+    pub fn run_region(&mut self, region: usize, inputs: &[Value]) -> Result<Vec<Value>> {
+        self.regions.run(region, inputs, self.bindings)
+    }
+}
+
+/// The position of a flat index in a row-major shape.
+pub fn unravel(mut index: usize, shape: &[usize]) -> Shape {
+    let mut position = Shape::from_elem(0, shape.len());
+    for (coordinate, &size) in position.iter_mut().zip(shape).rev() {
+        (*coordinate, index) = (index % size, index / size);
+    }
+    position
+}
+
+/// The flat index of `position` in a tensor of `shape` that is broadcast to the position's rank and sizes.
+pub fn ravel(position: &[usize], shape: &[usize]) -> usize {
+    let axes = position[position.len() - shape.len()..].iter().zip(shape);
+    axes.fold(0, |index, (&coordinate, &size)| if size == 1 { index } else { index * size + coordinate })
+}

@@ -1,0 +1,77 @@
+//! Computes nodes at load time: on constants, and on small tensors of symbolic sizes.
+
+use super::ops::Sizes;
+use super::{Builder, Evaluation, NoRegions, Operator, ValueId};
+use crate::error::Result;
+use crate::tensor::{Bindings, DType, Dim, Tensor, TensorType, Type, Value};
+
+/// A folded result may always be this large; beyond it, only a few times the size of its inputs.
+const FREE_BYTES: usize = 1 << 20;
+const MAX_GROWTH: usize = 8;
+/// Reference loops are slow, so a product or convolution beyond this is left to a backend's kernel.
+const FREE_WORK: usize = 1 << 24;
+
+impl Builder {
+    /// The outputs of a node that need not run, if it is one.
+    pub(super) fn fold(&mut self, op: &dyn Operator, inputs: &[ValueId], types: &[Type]) -> Result<Option<Vec<ValueId>>> {
+        let symbols_are_unused = op.binds().iter().all(|symbol| symbol.index() >= self.first_own_symbol);
+        if !op.folds() || !op.regions().is_empty() || !symbols_are_unused || op.downcast::<Sizes>().is_some() {
+            return Ok(None);
+        }
+        if let Some(tensors) = self.evaluate_constants(op, inputs, types) {
+            return Ok(Some(tensors.into_iter().map(|tensor| self.constant(tensor)).collect()));
+        }
+        self.evaluate_sizes(op, inputs, types).map(|sizes| Ok(vec![self.sizes(sizes)?])).transpose()
+    }
+
+    /// A failure gives `None` too: the node may be in a branch that never runs, and otherwise the run reports it.
+    fn evaluate_constants(&self, op: &dyn Operator, inputs: &[ValueId], types: &[Type]) -> Option<Vec<Tensor>> {
+        let constants: Vec<&Tensor> = inputs.iter().map(|&input| self.as_constant(input)).collect::<Option<_>>()?;
+        if op.binds().is_empty() {
+            let input_bytes: usize = constants.iter().map(|tensor| tensor.bytes().len()).sum();
+            let bytes = |ty: &Type| Some(ty.tensor().ok()?.count() * ty.dtype().size().max(1));
+            let output_bytes = types.iter().map(bytes).sum::<Option<Dim>>()?.as_usize()?;
+            let work = op.work(&self.types(inputs), &types.iter().collect::<Vec<_>>()).as_usize()?;
+            if output_bytes > FREE_BYTES.max(input_bytes * MAX_GROWTH) || work > FREE_WORK.max(input_bytes * MAX_GROWTH) {
+                return None;
+            }
+        }
+        evaluate(op, constants.into_iter().cloned().collect(), types)
+    }
+
+    fn evaluate_sizes(&self, op: &dyn Operator, inputs: &[ValueId], types: &[Type]) -> Option<Sizes> {
+        let [Type::Tensor(ty)] = types else { return None };
+        let shape = ty.fixed_shape().filter(|shape| shape.iter().product::<usize>() <= Sizes::MAX_LEN)?;
+        if !Sizes::holds(ty.dtype) || !op.binds().is_empty() {
+            return None;
+        }
+        let operands: Vec<Sizes> = inputs.iter().map(|&input| self.as_sizes(input)).collect::<Option<_>>()?;
+        let values = if op.moved_inputs() > 0 { move_sizes(op, &operands, ty)? } else { op.fold_sizes(&operands, &shape)? };
+        (!values.iter().any(Dim::is_intractable)).then_some(Sizes { dtype: ty.dtype, shape, values })
+    }
+}
+
+fn evaluate(op: &dyn Operator, inputs: Vec<Tensor>, types: &[Type]) -> Option<Vec<Tensor>> {
+    let inputs: Vec<Value> = inputs.into_iter().map(Value::from).collect();
+    let cx = Evaluation { inputs: &inputs, output_types: types, bindings: &mut Bindings::default(), regions: &NoRegions };
+    let results = cx.apply(op).ok()?;
+    let plain = |(ty, result): (&Type, Value)| ty.tensor().and(result.tensor().cloned()).ok();
+    types.iter().zip(results).map(plain).collect()
+}
+
+/// Runs an operator that only moves elements on their indices, to see where each symbolic size ends up.
+fn move_sizes(op: &dyn Operator, operands: &[Sizes], ty: &TensorType) -> Option<Vec<Dim>> {
+    let mut table: Vec<&Dim> = Vec::new();
+    let mut inputs = Vec::new();
+    for (position, operand) in operands.iter().enumerate() {
+        if position < op.moved_inputs() {
+            let indices: Vec<i64> = (table.len() as i64..).take(operand.values.len()).collect();
+            table.extend(&operand.values);
+            inputs.push(Tensor::from_slice(&operand.shape, &indices).ok()?);
+        } else {
+            inputs.push(operand.to_tensor(&Bindings::default()).ok()?);
+        }
+    }
+    let moved = evaluate(op, inputs, &[ty.with_dtype(DType::I64).into()])?;
+    Some(moved[0].ints().ok()?.into_iter().map(|index| table[index as usize].clone()).collect())
+}

@@ -1,0 +1,112 @@
+//! What a type rule can see and ask for.
+
+use std::sync::Arc;
+
+use super::{Graph, Relation, Requirement, ValueId};
+use crate::error::Result;
+use crate::tensor::{DType, Dim, Dims, TensorType, Type};
+use crate::{check, error};
+
+/// The inputs of a node that is being built, and the requirements that it has made so far.
+pub struct Inference<'a> {
+    pub(super) graph: &'a Graph,
+    pub(super) inputs: &'a [ValueId],
+    pub(super) origin: &'a Arc<str>,
+    pub(super) requirements: Vec<Requirement>,
+}
+
+impl<'a> Inference<'a> {
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
+    pub fn ty(&self, input: usize) -> Result<&'a Type> {
+        let value = self.inputs.get(input);
+        let missing = || error!(InvalidModel, "expected at least {} inputs, found {}", input + 1, self.inputs.len());
+        Ok(self.graph.ty(*value.ok_or_else(missing)?))
+    }
+
+    pub fn tensor(&self, input: usize) -> Result<&'a TensorType> {
+        self.ty(input)?.tensor()
+    }
+
+    /// An input that must be a tensor of real numbers or booleans.
+    pub fn numeric(&self, input: usize) -> Result<&'a TensorType> {
+        self.tensor_where(input, "numbers", DType::is_numeric)
+    }
+
+    pub fn float(&self, input: usize) -> Result<&'a TensorType> {
+        self.tensor_where(input, "floats", DType::is_float)
+    }
+
+    pub fn integer(&self, input: usize) -> Result<&'a TensorType> {
+        self.tensor_where(input, "integers", DType::is_integer)
+    }
+
+    /// An input that must have exactly this element type.
+    pub fn typed(&self, input: usize, dtype: DType) -> Result<&'a TensorType> {
+        self.tensor_where(input, dtype.name(), |found| found == dtype)
+    }
+
+    fn tensor_where(&self, input: usize, expected: &str, accepts: impl Fn(DType) -> bool) -> Result<&'a TensorType> {
+        let tensor = self.tensor(input)?;
+        check!(accepts(tensor.dtype), InvalidModel, "expected {expected}, found {tensor}")?;
+        Ok(tensor)
+    }
+
+    /// Fails now if the condition can never hold, and has each run check it unless it always does.
+    pub fn require(&mut self, subject: &'static str, found: &Dim, relation: Relation, expected: &Dim) -> Result<()> {
+        let (found, expected, origin) = (found.clone(), expected.clone(), self.origin.clone());
+        let requirement = Requirement { subject, found, relation, expected, origin };
+        match requirement.decide() {
+            Some(true) => {}
+            Some(false) => {
+                return Err(error!(InvalidModel, "{}", requirement.describe(&requirement.expected, &requirement.found)));
+            }
+            None => self.requirements.push(requirement),
+        }
+        Ok(())
+    }
+
+    /// Requires two sizes to be equal and gives the more definite one.
+    pub fn unify(&mut self, subject: &'static str, found: &Dim, expected: &Dim) -> Result<Dim> {
+        self.require(subject, found, Relation::Equal, expected)?;
+        Ok(if found.as_fixed().is_some() { found.clone() } else { expected.clone() })
+    }
+
+    /// Requires two shapes to be equal.
+    pub fn same_shape(&mut self, subject: &'static str, found: &[Dim], expected: &[Dim]) -> Result<()> {
+        check!(found.len() == expected.len(), InvalidModel, "{subject}: expected {expected:?}, found {found:?}")?;
+        found.iter().zip(expected).try_for_each(|(found, expected)| self.require(subject, found, Relation::Equal, expected))
+    }
+
+    /// Requires that `found` stretches to `target` by NumPy's rules.
+    pub fn broadcasts_to(&mut self, found: &[Dim], target: &[Dim]) -> Result<()> {
+        let mut pairs = found.iter().rev().zip(target.iter().rev());
+        let fits = found.len() <= target.len()
+            && pairs.all(|(size, target)| self.require("a broadcast size", size, Relation::EqualOrOne, target).is_ok());
+        check!(fits, InvalidModel, "cannot broadcast shape {found:?} to {target:?}")
+    }
+
+    /// The shape that two shapes broadcast to.
+    pub fn broadcast(&mut self, a: &[Dim], b: &[Dim]) -> Result<Dims> {
+        let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+        let mut dims = long.to_vec();
+        for (dim, other) in dims.iter_mut().rev().zip(short.iter().rev()) {
+            *dim = dim.broadcast(other);
+        }
+        let fits = self.broadcasts_to(a, &dims).is_ok() && self.broadcasts_to(b, &dims).is_ok();
+        check!(fits, InvalidModel, "shapes {a:?} and {b:?} do not broadcast")?;
+        Ok(dims)
+    }
+
+    /// Checks that `tensor` has this axis and gives its size.
+    pub fn axis<'t>(&self, tensor: &'t TensorType, axis: usize) -> Result<&'t Dim> {
+        tensor.dims.get(axis).ok_or_else(|| error!(InvalidModel, "{tensor} has no axis {axis}"))
+    }
+
+    /// The result of a rule with one tensor output.
+    pub fn one(&self, dtype: DType, dims: Dims) -> Result<Vec<Type>> {
+        Ok(vec![TensorType { dtype, dims }.into()])
+    }
+}

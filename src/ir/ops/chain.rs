@@ -1,0 +1,96 @@
+//! Several elementwise operators that run as one pass over memory.
+
+use super::{Binary, Cast, Select, Unary};
+use crate::error::Result;
+use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
+use crate::tensor::{DType, Dim, Type};
+
+/// Any elementwise operator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Function {
+    Unary(Unary),
+    Binary(Binary),
+    Select,
+    Cast(Cast),
+}
+
+impl Function {
+    pub fn of(op: &dyn Operator) -> Option<Self> {
+        let unary = op.downcast().copied().map(Self::Unary);
+        let binary = || op.downcast().copied().map(Self::Binary);
+        let cast = || op.downcast().copied().map(Self::Cast);
+        unary.or_else(binary).or_else(cast).or_else(|| op.downcast::<Select>().map(|_| Self::Select))
+    }
+
+    fn build(self, b: &mut Builder, operands: &[ValueId]) -> Result<ValueId> {
+        match self {
+            Self::Unary(function) => b.apply(function, operands),
+            Self::Binary(function) => b.apply(function, operands),
+            Self::Select => b.apply(Select, operands),
+            Self::Cast(cast) => b.apply(cast, operands),
+        }
+    }
+}
+
+/// One function in a [`Chain`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    pub function: Function,
+    /// Numbers the chain's inputs first and the results of its steps after them.
+    pub operands: Vec<usize>,
+    /// The type of the result.
+    pub dtype: DType,
+}
+
+/// A straight-line program over inputs that all broadcast to the output's shape. The last step is the result.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Chain {
+    pub steps: Vec<Step>,
+}
+
+impl Chain {
+    /// The program of a chain or of a single elementwise operator, so that a backend needs one kernel for both.
+    pub fn of(op: &dyn Operator, inputs: usize, dtype: DType) -> Option<Self> {
+        let single = |function| Self { steps: vec![Step { function, operands: (0..inputs).collect(), dtype }] };
+        op.downcast::<Self>().cloned().or_else(|| Function::of(op).map(single))
+    }
+}
+
+impl Operator for Chain {
+    fn name(&self) -> String {
+        let name = |step: &Step| match step.function {
+            Function::Unary(function) => function.name(),
+            Function::Binary(function) => function.name(),
+            Function::Select => Select.name(),
+            Function::Cast(cast) => cast.name(),
+        };
+        self.steps.iter().map(name).collect::<Vec<_>>().join("+")
+    }
+
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        // Broadcasting step by step gives the sizes that the separate operators had.
+        let mut dims = (0..cx.input_count()).map(|input| Ok(cx.tensor(input)?.dims.clone())).collect::<Result<Vec<_>>>()?;
+        for step in &self.steps {
+            let result = step.operands.iter().try_fold(Vec::new(), |all, &operand| cx.broadcast(&all, &dims[operand]))?;
+            dims.push(result);
+        }
+        cx.one(self.steps[self.steps.len() - 1].dtype, dims.pop().unwrap_or_default())
+    }
+
+    fn placement(&self) -> Placement {
+        Placement::Composite
+    }
+
+    fn decompose(&self, b: &mut Builder, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
+        let mut values = inputs.to_vec();
+        for step in &self.steps {
+            let operands: Vec<ValueId> = step.operands.iter().map(|&operand| values[operand]).collect();
+            values.push(step.function.build(b, &operands)?);
+        }
+        Ok(values.split_off(values.len() - 1))
+    }
+
+    fn work(&self, _: &[&Type], outputs: &[&Type]) -> Dim {
+        outputs[0].dims().iter().product::<Dim>() * self.steps.len()
+    }
+}

@@ -1,0 +1,117 @@
+//! Convolutions over any number of spatial axes. Data is channels-last; weights stay as models store them, so that
+//! backends pack them straight from the file.
+
+use super::{Epilogue, Window};
+use crate::check;
+use crate::error::Result;
+use crate::ir::{Evaluation, Inference, Operator, Relation, unravel};
+use crate::tensor::{Dim, Dims, TensorType, Type, Value};
+
+/// Inputs: `[N, spatial..., C]` and weights `[O, C / groups, kernel...]`. The result is `[N, spatial..., O]`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Conv {
+    pub window: Window,
+    pub groups: usize,
+    pub epilogue: Epilogue,
+}
+
+/// Inputs: `[N, spatial..., C]` and weights `[C, O / groups, kernel...]`. Pads crop the result, and a negative one
+/// extends it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConvTranspose {
+    pub window: Window,
+    pub groups: usize,
+    pub epilogue: Epilogue,
+}
+
+/// Checks what both convolutions ask of their weights.
+fn weights<'a>(cx: &mut Inference<'a>, window: &Window, groups: usize) -> Result<&'a TensorType> {
+    let x = cx.numeric(0)?;
+    let w = cx.typed(1, x.dtype)?;
+    window.spatial_dims(x)?;
+    check!(w.rank() == x.rank(), InvalidModel, "weights {w} do not fit an input of rank {}", x.rank())?;
+    check!(groups > 0, InvalidModel, "expected at least one group")?;
+    let kernel: Dims = window.kernel.iter().map(|&size| size.into()).collect();
+    cx.same_shape("the weights' kernel size", &w.dims[2..], &kernel)?;
+    cx.unify("the weights' leading size modulo the groups", &w.dims[0].modulo(groups), &Dim::ZERO)?;
+    Ok(w)
+}
+
+impl Operator for Conv {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        let (x, w) = (cx.tensor(0)?, weights(cx, &self.window, self.groups)?);
+        cx.unify("the input's channel count", &x.dims[x.rank() - 1], &(&w.dims[1] * self.groups))?;
+        let mut dims = vec![x.dims[0].clone()];
+        for (axis, size) in self.window.spatial_dims(x)?.iter().enumerate() {
+            let (before, after) = &self.window.pads[axis];
+            cx.require("a pad", &before.at_most(after), Relation::AtLeast, &Dim::ZERO)?;
+            cx.require("the padded input's size", &(size + before + after), Relation::AtLeast, &self.window.extent(axis))?;
+            dims.push(self.window.travel(axis, size).floor_div(self.window.strides[axis]) + 1);
+        }
+        dims.push(w.dims[0].clone());
+        self.epilogue.infer(cx, x.dtype, &dims)?;
+        cx.one(x.dtype, dims)
+    }
+
+    fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
+        let (x, w, shape) = (cx.tensor(0)?.shape(), cx.tensor(1)?.shape(), cx.output_shape(0)?);
+        let (pads, taps, last) = (self.window.resolve_pads(cx.bindings)?, self.window.taps(), shape.len() - 1);
+        let (depth, filters_per_group) = (w[1], w[0] / self.groups);
+        self.epilogue.evaluate(cx, |index, term| {
+            let position = unravel(index, &shape);
+            let (filter, first_channel) = (position[last], position[last] / filters_per_group * depth);
+            for (tap, coordinates) in self.window.taps_at(&position[1..last], &pads).enumerate() {
+                if let Some(pixel) = Window::pixel(x, position[0], &coordinates) {
+                    (0..depth).for_each(|c| term(pixel * x[last] + first_channel + c, (filter * depth + c) * taps + tap));
+                }
+            }
+        })
+    }
+
+    fn work(&self, inputs: &[&Type], outputs: &[&Type]) -> Dim {
+        outputs[0].dims().iter().chain(&inputs[1].dims()[1..]).product::<Dim>() * 2
+    }
+}
+
+impl Operator for ConvTranspose {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        let (x, w) = (cx.tensor(0)?, weights(cx, &self.window, self.groups)?);
+        cx.unify("the input's channel count", &x.dims[x.rank() - 1], &w.dims[0])?;
+        let mut dims = vec![x.dims[0].clone()];
+        for (axis, size) in self.window.spatial_dims(x)?.iter().enumerate() {
+            let (before, after) = &self.window.pads[axis];
+            dims.push((size - 1) * self.window.strides[axis] + self.window.extent(axis) - before - after);
+        }
+        dims.push(&w.dims[1] * self.groups);
+        self.epilogue.infer(cx, x.dtype, &dims)?;
+        cx.one(x.dtype, dims)
+    }
+
+    fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
+        let (x, w, shape) = (cx.tensor(0)?.shape(), cx.tensor(1)?.shape(), cx.output_shape(0)?);
+        let Window { kernel, strides, dilations, .. } = &self.window;
+        let (pads, taps, last) = (self.window.resolve_pads(cx.bindings)?, self.window.taps(), shape.len() - 1);
+        let (depth, filters_per_group) = (w[0] / self.groups, w[1]);
+        self.epilogue.evaluate(cx, |index, term| {
+            let position = unravel(index, &shape);
+            let (group, filter) = (position[last] / filters_per_group, position[last] % filters_per_group);
+            for tap in 0..taps {
+                // The input pixel that reaches this output through this tap, if there is one.
+                let source = |(axis, offset): (usize, usize)| {
+                    let distance = position[axis + 1] as i64 + pads[axis].0 - (offset * dilations[axis]) as i64;
+                    (distance % strides[axis] as i64 == 0).then_some(distance / strides[axis] as i64)
+                };
+                let coordinates: Option<Vec<i64>> = unravel(tap, kernel).into_iter().enumerate().map(source).collect();
+                if let Some(pixel) = coordinates.and_then(|coordinates| Window::pixel(x, position[0], &coordinates)) {
+                    for c in group * depth..(group + 1) * depth {
+                        term(pixel * x[last] + c, (c * filters_per_group + filter) * taps + tap);
+                    }
+                }
+            }
+        })
+    }
+
+    fn work(&self, inputs: &[&Type], _: &[&Type]) -> Dim {
+        inputs[0].dims().iter().chain(&inputs[1].dims()[1..]).product::<Dim>() * 2
+    }
+}

@@ -1,0 +1,34 @@
+//! The core operators, one family a file. Each has its attributes, type rule and definition in one place, with the
+//! [`Builder`](super::Builder) methods that make it.
+//!
+//! Axes are never negative here, and windowed operators work on channels-last data. Importers do the translating.
+
+mod attention;
+mod chain;
+mod conv;
+mod elementwise;
+mod epilogue;
+mod gather;
+mod join;
+mod matmul;
+mod movement;
+mod normalize;
+mod pool;
+mod reduce;
+mod sizes;
+mod window;
+
+pub use attention::Attention;
+pub use chain::{Chain, Function, Step};
+pub use conv::{Conv, ConvTranspose};
+pub use elementwise::{Binary, Cast, Select, Unary};
+pub use epilogue::Epilogue;
+pub use gather::{Gather, wrap_index};
+pub use join::{Concat, Pad, PadMode};
+pub use matmul::MatMul;
+pub use movement::{Broadcast, Reshape, Slice, Span, Strided, Transpose, view_through};
+pub use normalize::{LayerNorm, Softmax};
+pub use pool::{Pool, PoolKind};
+pub use reduce::{ArgReduce, Reduce, Reduction};
+pub use sizes::{Iota, ReadSizes, Sizes};
+pub use window::Window;

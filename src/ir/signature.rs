@@ -1,0 +1,96 @@
+//! A model's inputs and outputs as its users see them.
+
+use crate::error::{Context, Result};
+use crate::tensor::{Bindings, DType, Dim, Input, Symbol, Type, Value};
+use crate::{check, error};
+
+/// The meaning of a quantized tensor's integers: `real = scale * (integer - zero_point)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Quantization {
+    pub scale: f32,
+    pub zero_point: i32,
+}
+
+/// One input or output.
+#[derive(Clone, Debug)]
+pub struct Port {
+    pub name: String,
+    pub ty: Type,
+    /// False if the model does not tell the tensor's rank before a run; `ty` then has no sizes.
+    pub has_rank: bool,
+    pub quantization: Option<Quantization>,
+}
+
+impl Port {
+    pub fn new(name: impl Into<String>, ty: impl Into<Type>) -> Self {
+        Self { name: name.into(), ty: ty.into(), has_rank: true, quantization: None }
+    }
+}
+
+/// The ports of a model, in the order of its graph's inputs and outputs. Weights are not among them.
+#[derive(Clone, Debug, Default)]
+pub struct Signature {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    /// The names that the model gives its symbolic sizes.
+    pub symbol_names: Vec<(Symbol, String)>,
+}
+
+impl Signature {
+    pub fn symbol_name(&self, symbol: Symbol) -> Option<&str> {
+        self.symbol_names.iter().find(|(named, _)| *named == symbol).map(|(_, name)| name.as_str())
+    }
+
+    /// Checks a run's inputs and reads the symbolic sizes from them.
+    pub fn bind(&self, inputs: &[Input<'_>]) -> Result<Bindings> {
+        let (expected, found) = (self.inputs.len(), inputs.len());
+        check!(expected == found, MissingName, "expected {expected} inputs, found {found}")?;
+        let mut bindings = Bindings::default();
+        for (port, input) in self.inputs.iter().zip(inputs) {
+            self.bind_input(port, &port.ty, input, &mut bindings).within(|| format!("input {:?}", port.name))?;
+        }
+        Ok(bindings)
+    }
+
+    fn bind_input(&self, port: &Port, ty: &Type, input: &Input<'_>, bindings: &mut Bindings) -> Result<()> {
+        match (ty, input, input.layout()) {
+            (Type::Optional(_), Input::Owned(Value::None), _) => Ok(()),
+            (Type::Optional(inner), ..) => self.bind_input(port, inner, input, bindings),
+            (Type::Tensor(_), _, Some((dtype, shape))) => self.bind_tensor(port, dtype, shape, bindings),
+            (Type::Sequence { dtype, rank }, Input::Owned(Value::Sequence(tensors)), _) => {
+                tensors.iter().try_for_each(|tensor| {
+                    check!(tensor.dtype() == *dtype, MismatchingDataType, "expected {ty}, found {}", tensor.dtype())?;
+                    let (expected, found) = (rank.unwrap_or(tensor.shape().len()), tensor.shape());
+                    check!(expected == found.len(), MismatchingShape, "expected rank {expected}, found shape {found:?}")
+                })
+            }
+            _ => Err(error!(MismatchingDataType, "expected {ty}, found another kind of value")),
+        }
+    }
+
+    /// Checks one tensor against its port, and binds the symbols that earlier ones left open.
+    pub fn bind_tensor(&self, port: &Port, dtype: DType, shape: &[usize], bindings: &mut Bindings) -> Result<()> {
+        check!(dtype == port.ty.dtype(), MismatchingDataType, "expected {}, found {dtype}", port.ty.dtype())?;
+        let dims = port.ty.dims();
+        let mut agrees = |(dim, &size): (&Dim, &usize)| match (dim.evaluate(bindings), dim.as_symbol()) {
+            (None, Some(symbol)) => {
+                bindings.bind(symbol, size as i64);
+                true
+            }
+            (known, _) => known.is_none_or(|known| known == size as i64),
+        };
+        let fits = !port.has_rank || (dims.len() == shape.len() && dims.iter().zip(shape).all(&mut agrees));
+        check!(fits, MismatchingShape, "expected shape {}, found {shape:?}", self.describe(dims, bindings))
+    }
+
+    /// A shape in the model's own words, as in `[batch = 2, length, 384]`.
+    pub fn describe(&self, dims: &[Dim], bindings: &Bindings) -> String {
+        let one = |dim: &Dim| match (dim.as_symbol().and_then(|symbol| self.symbol_name(symbol)), dim.evaluate(bindings)) {
+            (Some(name), Some(value)) => format!("{name} = {value}"),
+            (Some(name), None) => name.to_owned(),
+            (None, Some(value)) => value.to_string(),
+            (None, None) => "?".to_owned(),
+        };
+        format!("[{}]", dims.iter().map(one).collect::<Vec<_>>().join(", "))
+    }
+}

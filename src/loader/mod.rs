@@ -1,0 +1,96 @@
+//! Turns a model's bytes into a graph. Protobuf types do not leave this module.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::error;
+use crate::error::Result;
+use crate::ir::{Graph, Quantization, Signature};
+use crate::tensor::{Input, Shape, Tensor, Value};
+
+/// The dialects of model that hosts hand over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Dialect {
+    /// Standard ONNX.
+    #[default]
+    Onnx,
+    /// What the Caffe2 host sends: a `NetDef`, or its own loose ONNX.
+    Caffe2Host,
+}
+
+/// A weight that arrives beside the model. It stands for the graph input or initializer of that name.
+#[derive(Clone, Debug)]
+pub struct Weight {
+    pub name: String,
+    pub tensor: Tensor,
+    /// Empty for plain tensors; else one entry, or one for each output channel.
+    pub quantization: Vec<Quantization>,
+}
+
+/// How to read a model.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    pub dialect: Dialect,
+    /// The one folder from which external data may be read.
+    pub folder: Option<PathBuf>,
+}
+
+/// A graph and its ports.
+#[derive(Debug)]
+pub struct Model {
+    pub signature: Signature,
+    pub graph: Graph,
+}
+
+/// What loading gives.
+pub enum Loaded {
+    Ready(Model),
+    /// The graph depends on what only a run tells, such as an input's rank or axes that are given as an input.
+    Template(Arc<dyn Template>),
+}
+
+/// A model that is built anew for each combination of the facts that it depends on.
+pub trait Template: Send + Sync {
+    /// The ports as the model declares them.
+    fn signature(&self) -> &Signature;
+
+    /// Builds the model for `inputs`. It has the same ports and serves all inputs for which the guards hold.
+    fn instantiate(&self, inputs: &[Input<'_>]) -> Result<(Model, Vec<Guard>)>;
+}
+
+/// A fact about one input, by position, on which an instance of a [`Template`] relies.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Guard {
+    Rank(usize, usize),
+    Shape(usize, Shape),
+    Value(usize, Value),
+}
+
+impl Guard {
+    pub fn holds(&self, inputs: &[Input<'_>]) -> bool {
+        let shape = |input: &usize| inputs[*input].layout().map(|(_, shape)| shape);
+        match self {
+            Self::Rank(input, rank) => shape(input).is_some_and(|shape| shape.len() == *rank),
+            Self::Shape(input, expected) => shape(input) == Some(expected),
+            Self::Value(input, expected) => inputs[*input].to_value().is_ok_and(|value| value == *expected),
+        }
+    }
+}
+
+/// The one entry to the ONNX and Caffe2 loaders.
+pub struct ONNXIFIModelLoader;
+
+impl ONNXIFIModelLoader {
+    /// Builds the model's graph. Its constants may share `model`'s bytes.
+    pub fn parse(model: Bytes, weights: Vec<Weight>, options: &LoadOptions) -> Result<Loaded> {
+        let _ = (model, weights, options);
+        Err(error!(UnsupportedVersion, "no format can be read yet"))
+    }
+
+    /// Whether [`Self::parse`] would accept the model, judged without the values of weights that arrive beside it.
+    pub fn check(model: Bytes, options: &LoadOptions) -> Result<()> {
+        Self::parse(model, Vec::new(), options).map(drop)
+    }
+}

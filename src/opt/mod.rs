@@ -1,0 +1,7 @@
+//! Graph optimizations.
+
+mod lower;
+mod rewriter;
+
+pub use lower::lower;
+pub use rewriter::{Rewriter, Rule, rewrite};
