@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 
 import numpy as np
 
+from .operators import OPERATORS
 from .samples import PHOTOGRAPHS, Array, Feed, indices, noise, photograph, tokens
 
 # An engine's session: takes named inputs, returns all outputs in the model's order.
@@ -25,6 +27,7 @@ class Case:
     tolerance: float = 1e-4
     # Replaces the plain call.
     driver: Callable[[Run, Feed], list[Array]] | None = None
+    from_c: bool = False
 
     @property
     def model(self) -> str:
@@ -87,24 +90,27 @@ def whisper_prefixes() -> list[Feed]:
 
 PROMPT_LENGTH = 16
 GENERATED = 32
+CACHE_SLOTS = [f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value")]
+
+
+def decoder_feed(ids: Array, cache: list[Array]) -> Feed:
+    start = cache[0].shape[2]
+    end = start + ids.shape[1]
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones((1, end), dtype=np.int64),
+        "position_ids": np.arange(start, end)[None],
+        **dict(zip(CACHE_SLOTS, cache, strict=True)),
+    }
 
 
 def generate(run: Run, feed: Feed) -> list[Array]:
     """Reads a prompt, then one token for each call. The tokens are given, so that all engines take the same path."""
-    ids = feed["tokens"]
-    slots = [f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value")]
-    cache = [np.zeros((1, 12, 0, 64), dtype=np.float32)] * len(slots)
+    cache = [np.zeros((1, 12, 0, 64), dtype=np.float32)] * len(CACHE_SLOTS)
     scores = []
-    start = 0
-    for end in range(PROMPT_LENGTH, ids.shape[1] + 1):
-        step = {
-            "input_ids": ids[:, start:end],
-            "attention_mask": np.ones((1, end), dtype=np.int64),
-            "position_ids": np.arange(start, end)[None],
-        }
-        logits, *cache = run(step | dict(zip(slots, cache, strict=True)))
+    for ids in np.split(feed["tokens"], range(PROMPT_LENGTH, PROMPT_LENGTH + GENERATED), axis=1):
+        logits, *cache = run(decoder_feed(ids, cache))
         scores.append(logits[0, -1])
-        start = end
     return [np.stack(scores), *cache]
 
 
@@ -119,6 +125,12 @@ HEADLINE = [
     Case("minilm-128", "MiniLM-L6, 128 tokens", sentences(128), file="minilm", target=1.35),
     Case("dlrm", "DLRM, batch 64", clicks, target=3),
     Case("mlp", "MLP 64-64-64-10", random_input("x", 1, 64), target=3),
+]
+
+FROM_C = [
+    Case("c-mlp", "MLP 64-64-64-10, from C", random_input("x", 1, 64), file="mlp", target=2, from_c=True),
+    Case("c-minilm-16", "MiniLM-L6, 16 tokens, from C", sentences(16), file="minilm", from_c=True),
+    Case("c-resnet50", "ResNet-50, from C", IMAGENET, file="resnet50", from_c=True),
 ]
 
 HELD_OUT = [
@@ -136,17 +148,16 @@ HELD_OUT = [
 ]
 
 APPLICATIONS = [
-    Case("piper", "Piper, 60 phonemes", piper_phonemes, target=1),
-    Case("kokoro", "Kokoro-82M, 20 phonemes", kokoro_phonemes, target=1, driver=without_waveform),
-    Case("whisper-encoder", "Whisper-tiny encoder", random_input("mel", 1, 80, 3000), target=1),
-    Case("whisper-decoder", "Whisper-tiny decoder, 24 tokens", whisper_prefixes, target=1),
-    Case("detr", "DETR, 416 x 640", images(1, 416, 640), target=1),
-    Case("bilstm", "Bidirectional LSTM, 2 layers, 100 steps", random_input("frames", 1, 100, 128), target=1),
+    Case("piper", "Piper, 60 phonemes", piper_phonemes),
+    Case("kokoro", "Kokoro-82M, 20 phonemes", kokoro_phonemes, driver=without_waveform),
+    Case("whisper-encoder", "Whisper-tiny encoder", random_input("mel", 1, 80, 3000)),
+    Case("whisper-decoder", "Whisper-tiny decoder, 24 tokens", whisper_prefixes),
+    Case("detr", "DETR, 416 x 640", images(1, 416, 640)),
+    Case("bilstm", "Bidirectional LSTM, 2 layers, 100 steps", random_input("frames", 1, 100, 128)),
     Case(
         "distilgpt2",
         f"distilgpt2, {PROMPT_LENGTH} + {GENERATED} tokens",
         lambda: [{"tokens": tokens("distilbert/distilgpt2", PROMPT_LENGTH + GENERATED)}],
-        target=1,
         driver=generate,
     ),
 ]
@@ -176,20 +187,22 @@ EXPORTERS = [
 
 SUITES = {
     "headline": HEADLINE,
+    "from-c": FROM_C,
     "held-out": HELD_OUT,
     "applications": APPLICATIONS,
     "quantized": QUANTIZED,
     "exporters": EXPORTERS,
+    "operators": [Case(name, name, operator.feeds) for name, operator in OPERATORS.items()],
 }
 CASES = {case.name: case for suite in SUITES.values() for case in suite}
 
 
 def select(names: list[str]) -> list[Case]:
-    """Resolves names of suites, cases and model files. Raises `ValueError` for any other name."""
+    """Resolves names of suites and of cases, in which * stands for any text. Raises `ValueError` for any other name."""
     chosen: list[Case] = []
     for name in names:
-        matches = SUITES.get(name) or [case for case in CASES.values() if name in ("all", case.name, case.model)]
+        matches = SUITES.get(name) or [case for case in CASES.values() if fnmatchcase(case.name, name)]
         if not matches:
-            raise ValueError(f"no suite or model is called {name!r}; choose from {', '.join([*SUITES, *CASES])}")
+            raise ValueError(f"no suite or model is called {name!r}; --list shows them")
         chosen += matches
     return list(dict.fromkeys(chosen))

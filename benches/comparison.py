@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from . import turn
 from .cases import Case
-from .engines import OURS
+from .engines import C_ENGINES, OURS
 from .turn import Measurement
 
 
@@ -44,7 +44,7 @@ def compare(case: Case, engines: list[str], threads: int, rounds: int, seconds: 
     comparison = Comparison(case, threads)
     for _ in range(rounds):
         for engine in engines:
-            if engine in comparison.failures:
+            if engine in comparison.failures or (case.from_c and engine not in C_ENGINES):
                 continue
             try:
                 comparison.add(engine, turn.take(case, engine, threads, seconds))

@@ -24,14 +24,19 @@ def glow(threads: int) -> Loader:
     return lambda path: partial(glow_onnxifi.InferenceSession(path, num_threads=threads).run, None)
 
 
-def onnxruntime(threads: int) -> Loader:
+def onnxruntime_sessions(threads: int) -> Callable[[Path], Any]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    return lambda path: partial(onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run, None)
+    return lambda path: onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def onnxruntime(threads: int) -> Loader:
+    session = onnxruntime_sessions(threads)
+    return lambda path: partial(session(path).run, None)
 
 
 def openvino(threads: int) -> Loader:
@@ -59,5 +64,6 @@ def openvino(threads: int) -> Loader:
 
 
 ENGINES: dict[str, Callable[[int], Loader]] = {OURS: glow, REFERENCE: onnxruntime, "openvino": openvino}
+C_ENGINES = (OURS, REFERENCE)
 TITLES = {OURS: "glow-onnxifi", REFERENCE: "ONNX Runtime", "openvino": "OpenVINO"}
 DISTRIBUTIONS = {OURS: "glow-onnxifi", REFERENCE: "onnxruntime", "openvino": "openvino"}

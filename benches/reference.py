@@ -7,14 +7,17 @@ The arrays are called `FEED/in/NAME` and `FEED/out/INDEX`, with feeds numbered f
 import hashlib
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from . import store
 from .cases import CASES, Case
-from .engines import ENGINES, REFERENCE
+from .engines import onnxruntime_sessions
 from .samples import Array, Feed
+
+INPUT_SOURCES = ("cases.py", "operators.py", "samples.py")
 
 
 def path(case: Case) -> Path:
@@ -23,7 +26,7 @@ def path(case: Case) -> Path:
 
 def fingerprint(case: Case) -> str:
     """Changes with the model file and with the code that makes the inputs."""
-    sources = b"".join((Path(__file__).parent / name).read_bytes() for name in ("cases.py", "samples.py"))
+    sources = b"".join((Path(__file__).parent / name).read_bytes() for name in INPUT_SOURCES)
     return f"{store.model_path(case.model).stat().st_mtime_ns} {hashlib.sha256(sources).hexdigest()}"
 
 
@@ -41,8 +44,10 @@ def ensure(cases: list[Case]) -> None:
 
 
 def write(case: Case) -> None:
-    run = case.bind(ENGINES[REFERENCE](1)(store.model_path(case.model)))
-    arrays = {"fingerprint": np.array(fingerprint(case))}
+    session = onnxruntime_sessions(threads=1)(store.model_path(case.model))
+    run = case.bind(partial(session.run, None))
+    names = [output.name for output in session.get_outputs()]
+    arrays = {"fingerprint": np.array(fingerprint(case)), "output_names": np.array(names)}
     for number, feed in enumerate(case.feeds()):
         arrays |= {f"{number}/in/{name}": value for name, value in feed.items()}
         arrays |= {f"{number}/out/{index}": value for index, value in enumerate(run(feed))}
@@ -67,6 +72,11 @@ def feeds(case: Case) -> list[Feed]:
 
 def outputs(case: Case) -> list[list[Array]]:
     return [list(group.values()) for group in read_groups(case, "out")]
+
+
+def output_names(case: Case) -> list[str]:
+    with np.load(path(case)) as saved:
+        return [str(name) for name in saved["output_names"]]
 
 
 def relative_error(got: Array, want: Array) -> float:

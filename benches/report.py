@@ -8,6 +8,7 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
+from .cases import SUITES
 from .comparison import Comparison
 from .engines import DISTRIBUTIONS, OURS, TITLES
 
@@ -87,9 +88,13 @@ def problems(comparison: Comparison) -> list[str]:
 
 def markdown(comparisons: list[Comparison], engines: list[str]) -> str:
     blocks = [setting(engines)]
-    for threads in dict.fromkeys(each.threads for each in comparisons):
-        group = [each for each in comparisons if each.threads == threads]
-        blocks += [f"### {threads} thread{'s' * (threads > 1)}", speed_table(group, engines), load_table(group)]
+    groups: dict[tuple[str, int], list[Comparison]] = {}
+    for each in comparisons:
+        suite = next(name for name, cases in SUITES.items() if each.case in cases)
+        groups.setdefault((suite, each.threads), []).append(each)
+    for (suite, threads), group in groups.items():
+        heading = f"### {suite}, {threads} thread{'s' * (threads > 1)}"
+        blocks += [heading, speed_table(group, engines), load_table(group)]
         blocks.append("\n".join(line for each in group for line in problems(each)))
     return "\n\n".join(filter(None, blocks))
 

@@ -6,13 +6,14 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from . import reference, store
-from .cases import CASES, Case, Run
+from .cases import CASES, Case
 from .engines import ENGINES
-from .samples import Feed
 
 MIN_RUNS = 3
 
@@ -41,20 +42,31 @@ def reset_peak_memory() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def median_ms(run: Run, feed: Feed, seconds: float) -> float:
+def median_ms(call: Callable[[Any], object], argument: object, seconds: float) -> float:
     clock = time.perf_counter
     times: list[float] = []
     deadline = clock() + seconds
     while len(times) < MIN_RUNS or clock() < deadline:
         start = clock()
-        run(feed)
+        call(argument)
         times.append(clock() - start)
     return statistics.median(times) * 1e3
 
 
+def median_from_c_ms(repeat: Callable[[int], None], seconds: float) -> float:
+    """Times batches of about a millisecond, beside which the way from Python into C does not count."""
+    batch = max(1, round(1 / median_ms(repeat, 1, seconds / 20)))
+    return median_ms(repeat, batch, seconds) / batch
+
+
 def measure(case: Case, engine: str, threads: int, seconds: float) -> Measurement:
-    load = ENGINES[engine](threads)
     feeds = reference.feeds(case)
+    caller = None
+    if case.from_c:
+        from .c_callers import Caller
+
+        caller = Caller(engine, threads, case, feeds)
+    load = caller.load if caller else ENGINES[engine](threads)
 
     reset_peak_memory()
     resident = memory_mib("VmRSS")
@@ -72,7 +84,8 @@ def measure(case: Case, engine: str, threads: int, seconds: float) -> Measuremen
         for result, wanted in zip(results, [*expected, expected[0]], strict=True)
         for got, want in zip(result, wanted, strict=True)
     )
-    return Measurement(median_ms(run, feeds[0], seconds), load_ms, peak_mib, error)
+    median = median_from_c_ms(caller.repeat, seconds) if caller else median_ms(run, feeds[0], seconds)
+    return Measurement(median, load_ms, peak_mib, error)
 
 
 def take(case: Case, engine: str, threads: int, seconds: float) -> Measurement:

@@ -15,6 +15,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import torch
 
 from .. import store
+from ..operators import OPERATORS
 from . import applications, headline, held_out, quantized
 from .recipe import Network, Recipe, exported, fetched, traced
 
@@ -55,6 +56,7 @@ RECIPES: dict[str, Recipe] = {
     "distilgpt2": exported(applications.distilgpt2),
     "resnet50-int8": quantized.resnet50_qdq,
     "minilm-int8": fetched("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    **{name: operator.write for name, operator in OPERATORS.items()},
     # The same networks as other exporters and opsets spell them.
     "resnet18-external": exported(headline.resnet18, external_data=True),
     "minilm-exported": exported(headline.minilm),
