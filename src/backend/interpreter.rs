@@ -68,14 +68,16 @@ fn interpret(
     let mut values: Vec<Value> = graph.values().map(initial).collect();
     let mut uses_left = graph.use_counts();
     let mut stages = Stages::of(graph).requirements(graph).into_iter();
-    let mut begin_stage = |bindings: &Bindings| stages.next().iter().flatten().try_for_each(|rule| rule.check(bindings));
+    let mut begin_stage =
+        |bindings: &Bindings| stages.next().iter().flatten().try_for_each(|rule| rule.check(bindings));
 
     begin_stage(bindings)?;
     for node in graph.nodes() {
         let start = Instant::now();
         let inputs: Vec<Value> = node.inputs.iter().map(|input| values[input.index()].clone()).collect();
         let output_types: Vec<Type> = graph.types(&node.outputs).into_iter().cloned().collect();
-        let cx = Evaluation { inputs: &inputs, output_types: &output_types, bindings, regions: &Regions(node.op.regions()) };
+        let cx =
+            Evaluation { inputs: &inputs, output_types: &output_types, bindings, regions: &Regions(node.op.regions()) };
         for (output, result) in node.outputs.iter().zip(cx.apply(&*node.op).within(|| &node.origin)?) {
             values[output.index()] = result;
         }

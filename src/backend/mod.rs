@@ -5,53 +5,17 @@
 
 pub mod interpreter;
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::error;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ir::{Graph, Node};
+use crate::options::{DeviceKind, Options};
 use crate::tensor::{Bindings, Input, Output};
 
-/// The kinds of device, by the names that users give them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum DeviceKind {
-    Cpu,
-    Interpreter,
-}
-
-impl DeviceKind {
-    pub const ALL: &[Self] = &[Self::Cpu, Self::Interpreter];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Cpu => "CPU",
-            Self::Interpreter => "Interpreter",
-        }
-    }
-
-    /// Opens a device of this kind. `threads` limits the CPU's; 0 means all that the process may use.
-    pub fn open(self, _threads: usize) -> Result<Arc<dyn Backend>> {
-        Ok(Arc::new(interpreter::Interpreter))
-    }
-}
-
-impl fmt::Display for DeviceKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
-impl FromStr for DeviceKind {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let known = || Self::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
-        let found = Self::ALL.iter().find(|kind| kind.name().eq_ignore_ascii_case(name));
-        found.copied().ok_or_else(|| error!(InvalidOption, "expected a device kind ({}), found {name:?}", known()))
-    }
+/// Opens a device of this kind.
+pub fn open(_kind: DeviceKind, _options: &Options) -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(interpreter::Interpreter))
 }
 
 /// One device's compiler.

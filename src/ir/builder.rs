@@ -140,7 +140,12 @@ impl Builder {
         let id = self.graph.nodes.len();
         let outputs: Vec<ValueId> = types.into_iter().map(|ty| self.new_value(ty, Source::Node(id))).collect();
         self.alike_nodes.entry(key).or_default().push(id);
-        self.graph.nodes.push(Node { op, inputs: inputs.to_vec(), outputs: outputs.clone(), origin: self.origin.clone() });
+        self.graph.nodes.push(Node {
+            op,
+            inputs: inputs.to_vec(),
+            outputs: outputs.clone(),
+            origin: self.origin.clone(),
+        });
         Ok(outputs)
     }
 

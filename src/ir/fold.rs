@@ -13,7 +13,12 @@ const FREE_WORK: usize = 1 << 24;
 
 impl Builder {
     /// The outputs of a node that need not run, if it is one.
-    pub(super) fn fold(&mut self, op: &dyn Operator, inputs: &[ValueId], types: &[Type]) -> Result<Option<Vec<ValueId>>> {
+    pub(super) fn fold(
+        &mut self,
+        op: &dyn Operator,
+        inputs: &[ValueId],
+        types: &[Type],
+    ) -> Result<Option<Vec<ValueId>>> {
         let symbols_are_unused = op.binds().iter().all(|symbol| symbol.index() >= self.first_own_symbol);
         if !op.folds() || !op.regions().is_empty() || !symbols_are_unused || op.downcast::<Sizes>().is_some() {
             return Ok(None);
@@ -32,7 +37,8 @@ impl Builder {
             let bytes = |ty: &Type| Some(ty.tensor().ok()?.count() * ty.dtype().size().max(1));
             let output_bytes = types.iter().map(bytes).sum::<Option<Dim>>()?.as_usize()?;
             let work = op.work(&self.types(inputs), &types.iter().collect::<Vec<_>>()).as_usize()?;
-            if output_bytes > FREE_BYTES.max(input_bytes * MAX_GROWTH) || work > FREE_WORK.max(input_bytes * MAX_GROWTH) {
+            if output_bytes > FREE_BYTES.max(input_bytes * MAX_GROWTH) || work > FREE_WORK.max(input_bytes * MAX_GROWTH)
+            {
                 return None;
             }
         }
@@ -46,14 +52,16 @@ impl Builder {
             return None;
         }
         let operands: Vec<Sizes> = inputs.iter().map(|&input| self.as_sizes(input)).collect::<Option<_>>()?;
-        let values = if op.moved_inputs() > 0 { move_sizes(op, &operands, ty)? } else { op.fold_sizes(&operands, &shape)? };
+        let values =
+            if op.moved_inputs() > 0 { move_sizes(op, &operands, ty)? } else { op.fold_sizes(&operands, &shape)? };
         (!values.iter().any(Dim::is_intractable)).then_some(Sizes { dtype: ty.dtype, shape, values })
     }
 }
 
 fn evaluate(op: &dyn Operator, inputs: Vec<Tensor>, types: &[Type]) -> Option<Vec<Tensor>> {
     let inputs: Vec<Value> = inputs.into_iter().map(Value::from).collect();
-    let cx = Evaluation { inputs: &inputs, output_types: types, bindings: &mut Bindings::default(), regions: &NoRegions };
+    let cx =
+        Evaluation { inputs: &inputs, output_types: types, bindings: &mut Bindings::default(), regions: &NoRegions };
     let results = cx.apply(op).ok()?;
     let plain = |(ty, result): (&Type, Value)| ty.tensor().and(result.tensor().cloned()).ok();
     types.iter().zip(results).map(plain).collect()

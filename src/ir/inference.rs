@@ -61,7 +61,11 @@ impl<'a> Inference<'a> {
         match requirement.decide() {
             Some(true) => {}
             Some(false) => {
-                return Err(error!(InvalidModel, "{}", requirement.describe(&requirement.expected, &requirement.found)));
+                return Err(error!(
+                    InvalidModel,
+                    "{}",
+                    requirement.describe(&requirement.expected, &requirement.found)
+                ));
             }
             None => self.requirements.push(requirement),
         }
@@ -77,7 +81,10 @@ impl<'a> Inference<'a> {
     /// Requires two shapes to be equal.
     pub fn same_shape(&mut self, subject: &'static str, found: &[Dim], expected: &[Dim]) -> Result<()> {
         check!(found.len() == expected.len(), InvalidModel, "{subject}: expected {expected:?}, found {found:?}")?;
-        found.iter().zip(expected).try_for_each(|(found, expected)| self.require(subject, found, Relation::Equal, expected))
+        found
+            .iter()
+            .zip(expected)
+            .try_for_each(|(found, expected)| self.require(subject, found, Relation::Equal, expected))
     }
 
     /// Requires that `found` stretches to `target` by NumPy's rules.

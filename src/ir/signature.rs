@@ -85,12 +85,13 @@ impl Signature {
 
     /// A shape in the model's own words, as in `[batch = 2, length, 384]`.
     pub fn describe(&self, dims: &[Dim], bindings: &Bindings) -> String {
-        let one = |dim: &Dim| match (dim.as_symbol().and_then(|symbol| self.symbol_name(symbol)), dim.evaluate(bindings)) {
-            (Some(name), Some(value)) => format!("{name} = {value}"),
-            (Some(name), None) => name.to_owned(),
-            (None, Some(value)) => value.to_string(),
-            (None, None) => "?".to_owned(),
-        };
+        let one =
+            |dim: &Dim| match (dim.as_symbol().and_then(|symbol| self.symbol_name(symbol)), dim.evaluate(bindings)) {
+                (Some(name), Some(value)) => format!("{name} = {value}"),
+                (Some(name), None) => name.to_owned(),
+                (None, Some(value)) => value.to_string(),
+                (None, None) => "?".to_owned(),
+            };
         format!("[{}]", dims.iter().map(one).collect::<Vec<_>>().join(", "))
     }
 }

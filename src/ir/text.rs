@@ -13,7 +13,8 @@ impl fmt::Debug for ValueId {
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let list = |values: &[ValueId], typed: bool| {
-            let one = |value: &ValueId| if typed { format!("{value:?}: {}", self.ty(*value)) } else { format!("{value:?}") };
+            let one =
+                |value: &ValueId| if typed { format!("{value:?}: {}", self.ty(*value)) } else { format!("{value:?}") };
             values.iter().map(one).collect::<Vec<_>>().join(", ")
         };
         for value in self.values() {

@@ -52,7 +52,11 @@ impl View {
             Some(own) if self.dims[own] == *size => self.strides[own].clone(),
             Some(own) => &self.strides[own] * (&self.dims[own] - 1).at_most(1),
         };
-        Self { offset: self.offset.clone(), dims: dims.to_vec(), strides: dims.iter().enumerate().map(stride).collect() }
+        Self {
+            offset: self.offset.clone(),
+            dims: dims.to_vec(),
+            strides: dims.iter().enumerate().map(stride).collect(),
+        }
     }
 
     /// The same elements in the same order under another shape, if strides can express that.
@@ -77,7 +81,11 @@ impl View {
             strides[axis] = stride.clone();
             stride = stride * size;
         }
-        (run.is_one() && old.next().is_none()).then(|| Self { offset: self.offset.clone(), dims: dims.to_vec(), strides })
+        (run.is_one() && old.next().is_none()).then(|| Self {
+            offset: self.offset.clone(),
+            dims: dims.to_vec(),
+            strides,
+        })
     }
 
     /// The offset and strides in one run.

@@ -46,7 +46,7 @@ pub struct Model {
 
 /// What loading gives.
 pub enum Loaded {
-    Ready(Model),
+    Ready(Box<Model>),
     /// The graph depends on what only a run tells, such as an input's rank or axes that are given as an input.
     Template(Arc<dyn Template>),
 }

@@ -49,11 +49,11 @@ impl Rewriter {
     }
 }
 
-/// Rebuilds `graph` and its regions. `visit` gets each node's operator and new inputs, and gives its new outputs.
-pub(super) fn rebuild(
-    graph: &Graph,
-    visit: &mut dyn FnMut(&mut Rewriter, Arc<dyn Operator>, &[ValueId]) -> Result<Vec<ValueId>>,
-) -> Result<Graph> {
+/// Gets a node's operator and new inputs, and gives its new outputs.
+type Visitor<'a> = dyn FnMut(&mut Rewriter, Arc<dyn Operator>, &[ValueId]) -> Result<Vec<ValueId>> + 'a;
+
+/// Rebuilds `graph` and its regions.
+pub(super) fn rebuild(graph: &Graph, visit: &mut Visitor<'_>) -> Result<Graph> {
     let mut rewriter = Rewriter { builder: Builder::replacing(graph), uses: HashMap::new() };
     let use_counts = graph.use_counts();
     let mut renamed: Vec<Option<ValueId>> = vec![None; graph.value_count()];

@@ -63,10 +63,13 @@ impl Operator for Attention {
             scores = b.add(scores, mask)?;
         }
         if let Some(offset) = &self.causal_offset {
-            let (queries, keys) = (b.iota(DType::I64, b.dims(q)[2].clone())?, b.iota(DType::I64, b.dims(k)[2].clone())?);
-            let (queries, offset) = (b.unsqueeze(queries, &[1])?, b.sizes(super::Sizes::scalar(DType::I64, offset.clone()))?);
+            let (queries, keys) =
+                (b.iota(DType::I64, b.dims(q)[2].clone())?, b.iota(DType::I64, b.dims(k)[2].clone())?);
+            let (queries, offset) =
+                (b.unsqueeze(queries, &[1])?, b.sizes(super::Sizes::scalar(DType::I64, offset.clone()))?);
             let last_visible = b.add(queries, offset)?;
-            let (visible, hidden) = (b.binary(Binary::LessOrEqual, keys, last_visible)?, b.scalar_like(q, f64::NEG_INFINITY)?);
+            let (visible, hidden) =
+                (b.binary(Binary::LessOrEqual, keys, last_visible)?, b.scalar_like(q, f64::NEG_INFINITY)?);
             scores = b.select(visible, scores, hidden)?;
         }
         let mut weights = b.softmax(scores, 3)?;

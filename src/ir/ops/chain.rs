@@ -69,9 +69,11 @@ impl Operator for Chain {
 
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         // Broadcasting step by step gives the sizes that the separate operators had.
-        let mut dims = (0..cx.input_count()).map(|input| Ok(cx.tensor(input)?.dims.clone())).collect::<Result<Vec<_>>>()?;
+        let mut dims =
+            (0..cx.input_count()).map(|input| Ok(cx.tensor(input)?.dims.clone())).collect::<Result<Vec<_>>>()?;
         for step in &self.steps {
-            let result = step.operands.iter().try_fold(Vec::new(), |all, &operand| cx.broadcast(&all, &dims[operand]))?;
+            let result =
+                step.operands.iter().try_fold(Vec::new(), |all, &operand| cx.broadcast(&all, &dims[operand]))?;
             dims.push(result);
         }
         cx.one(self.steps[self.steps.len() - 1].dtype, dims.pop().unwrap_or_default())

@@ -45,7 +45,12 @@ impl Operator for Conv {
         for (axis, size) in self.window.spatial_dims(x)?.iter().enumerate() {
             let (before, after) = &self.window.pads[axis];
             cx.require("a pad", &before.at_most(after), Relation::AtLeast, &Dim::ZERO)?;
-            cx.require("the padded input's size", &(size + before + after), Relation::AtLeast, &self.window.extent(axis))?;
+            cx.require(
+                "the padded input's size",
+                &(size + before + after),
+                Relation::AtLeast,
+                &self.window.extent(axis),
+            )?;
             dims.push(self.window.travel(axis, size).floor_div(self.window.strides[axis]) + 1);
         }
         dims.push(w.dims[0].clone());
@@ -62,7 +67,8 @@ impl Operator for Conv {
             let (filter, first_channel) = (position[last], position[last] / filters_per_group * depth);
             for (tap, coordinates) in self.window.taps_at(&position[1..last], &pads).enumerate() {
                 if let Some(pixel) = Window::pixel(x, position[0], &coordinates) {
-                    (0..depth).for_each(|c| term(pixel * x[last] + first_channel + c, (filter * depth + c) * taps + tap));
+                    (0..depth)
+                        .for_each(|c| term(pixel * x[last] + first_channel + c, (filter * depth + c) * taps + tap));
                 }
             }
         })

@@ -47,11 +47,21 @@ pub enum Unary {
     Gelu,
     GeluTanh,
     HardSwish,
-    HardSigmoid { alpha: f32, beta: f32 },
-    LeakyRelu { alpha: f32 },
-    Elu { alpha: f32 },
+    HardSigmoid {
+        alpha: f32,
+        beta: f32,
+    },
+    LeakyRelu {
+        alpha: f32,
+    },
+    Elu {
+        alpha: f32,
+    },
     /// `max` wins if the bounds cross.
-    Clip { min: f32, max: f32 },
+    Clip {
+        min: f32,
+        max: f32,
+    },
 }
 
 impl Unary {
@@ -60,7 +70,13 @@ impl Unary {
         match self {
             Self::Abs => x.abs(),
             Self::Neg => -x,
-            Self::Sign => if x == 0.0 { 0.0 } else { x.signum() },
+            Self::Sign => {
+                if x == 0.0 {
+                    0.0
+                } else {
+                    x.signum()
+                }
+            }
             Self::Relu => clip(x, 0.0, f64::INFINITY),
             Self::Not => f64::from(x == 0.0),
             Self::IsNan => f64::from(x.is_nan()),
@@ -92,8 +108,20 @@ impl Unary {
             Self::GeluTanh => 0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
             Self::HardSwish => x * clip(x / 6.0 + 0.5, 0.0, 1.0),
             Self::HardSigmoid { alpha, beta } => clip(f64::from(alpha) * x + f64::from(beta), 0.0, 1.0),
-            Self::LeakyRelu { alpha } => if x < 0.0 { f64::from(alpha) * x } else { x },
-            Self::Elu { alpha } => if x < 0.0 { f64::from(alpha) * x.exp_m1() } else { x },
+            Self::LeakyRelu { alpha } => {
+                if x < 0.0 {
+                    f64::from(alpha) * x
+                } else {
+                    x
+                }
+            }
+            Self::Elu { alpha } => {
+                if x < 0.0 {
+                    f64::from(alpha) * x.exp_m1()
+                } else {
+                    x
+                }
+            }
             Self::Clip { min, max } => clip(x, min.into(), max.into()),
         }
     }

@@ -20,7 +20,11 @@ impl Operator for Concat {
             let next = cx.typed(input, first.dtype)?;
             check!(next.rank() == first.rank(), InvalidModel, "cannot join {first} and {next}")?;
             for (axis, (dim, size)) in dims.iter_mut().zip(&next.dims).enumerate() {
-                *dim = if axis == self.axis { &*dim + size } else { cx.unify("a size beside the joined axis", size, dim)? };
+                *dim = if axis == self.axis {
+                    &*dim + size
+                } else {
+                    cx.unify("a size beside the joined axis", size, dim)?
+                };
             }
         }
         cx.one(first.dtype, dims)
@@ -82,8 +86,15 @@ pub struct Pad {
 impl Operator for Pad {
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let x = cx.tensor(0)?;
-        check!(self.pads.len() == x.rank(), InvalidModel, "{x} needs {} pairs of pads, found {}", x.rank(), self.pads.len())?;
-        let dims: Vec<Dim> = x.dims.iter().zip(&self.pads).map(|(size, (before, after))| size + before + after).collect();
+        check!(
+            self.pads.len() == x.rank(),
+            InvalidModel,
+            "{x} needs {} pairs of pads, found {}",
+            x.rank(),
+            self.pads.len()
+        )?;
+        let dims: Vec<Dim> =
+            x.dims.iter().zip(&self.pads).map(|(size, (before, after))| size + before + after).collect();
         if self.mode == PadMode::Constant {
             cx.unify("the element count of the padding value", &cx.typed(1, x.dtype)?.count(), &Dim::ONE)?;
         } else {
@@ -98,7 +109,8 @@ impl Operator for Pad {
         let shape = cx.tensor(0)?.shape();
         let before = self.pads.iter().map(|(before, _)| cx.bindings.integer(before)).collect::<Result<Vec<_>>>()?;
         cx.rearrange(|position| {
-            let source = |axis: usize| self.mode.source((position[axis] as i64).saturating_sub(before[axis]), shape[axis]);
+            let source =
+                |axis: usize| self.mode.source((position[axis] as i64).saturating_sub(before[axis]), shape[axis]);
             let inside: Option<Shape> = (0..shape.len()).map(source).collect();
             Ok(inside.map_or((1, 0), |position| (0, ravel(&position, shape))))
         })

@@ -20,7 +20,8 @@ impl Operator for MatMul {
         let b = cx.typed(1, a.dtype)?;
         check!(a.rank() >= 2 && b.rank() >= 2, InvalidModel, "expected matrices, found {a} and {b}")?;
         let ((a_batch, a_matrix), (b_batch, b_matrix)) = (a.dims.split_at(a.rank() - 2), b.dims.split_at(b.rank() - 2));
-        let (depth, columns) = if self.transpose_b { (&b_matrix[1], &b_matrix[0]) } else { (&b_matrix[0], &b_matrix[1]) };
+        let (depth, columns) =
+            if self.transpose_b { (&b_matrix[1], &b_matrix[0]) } else { (&b_matrix[0], &b_matrix[1]) };
         cx.unify("the first operand's column count", &a_matrix[1], depth)?;
         let mut dims = cx.broadcast(a_batch, b_batch)?;
         dims.extend([a_matrix[0].clone(), columns.clone()]);
@@ -54,7 +55,8 @@ impl Builder {
         let b = if b_is_column { self.unsqueeze(b, &[1])? } else { b };
         let product = self.apply(MatMul::default(), &[a, b])?;
         let rank = self.rank(product);
-        let added: Vec<usize> = a_is_row.then_some(rank - 2).into_iter().chain(b_is_column.then_some(rank - 1)).collect();
+        let added: Vec<usize> =
+            a_is_row.then_some(rank - 2).into_iter().chain(b_is_column.then_some(rank - 1)).collect();
         self.squeeze(product, &added)
     }
 

@@ -124,7 +124,12 @@ macro_rules! view_operator {
 view_operator!(Transpose, |op, cx, x| {
     let mut sorted = op.permutation.clone();
     sorted.sort_unstable();
-    check!(sorted.into_iter().eq(0..x.rank()), InvalidModel, "{:?} is no permutation of the axes of {x}", op.permutation)?;
+    check!(
+        sorted.into_iter().eq(0..x.rank()),
+        InvalidModel,
+        "{:?} is no permutation of the axes of {x}",
+        op.permutation
+    )?;
     op.permutation.iter().map(|&axis| x.dims[axis].clone()).collect()
 });
 
@@ -156,8 +161,10 @@ impl Builder {
     pub fn unsqueeze(&mut self, x: ValueId, axes: &[usize]) -> Result<ValueId> {
         let rank = self.rank(x) + axes.len();
         let mut kept = self.dims(x).iter().cloned();
-        let dims: Option<Dims> = (0..rank).map(|axis| if axes.contains(&axis) { Some(Dim::ONE) } else { kept.next() }).collect();
-        let dims = dims.ok_or_else(|| crate::error!(InvalidModel, "expected distinct axes below {rank}, found {axes:?}"))?;
+        let dims: Option<Dims> =
+            (0..rank).map(|axis| if axes.contains(&axis) { Some(Dim::ONE) } else { kept.next() }).collect();
+        let dims =
+            dims.ok_or_else(|| crate::error!(InvalidModel, "expected distinct axes below {rank}, found {axes:?}"))?;
         self.reshape(x, &dims)
     }
 
@@ -165,7 +172,8 @@ impl Builder {
     pub fn squeeze(&mut self, x: ValueId, axes: &[usize]) -> Result<ValueId> {
         self.infer(&[x], |cx| {
             let x = cx.tensor(0)?;
-            axes.iter().try_for_each(|&axis| cx.require("a squeezed size", cx.axis(x, axis)?, Relation::Equal, &Dim::ONE))
+            axes.iter()
+                .try_for_each(|&axis| cx.require("a squeezed size", cx.axis(x, axis)?, Relation::Equal, &Dim::ONE))
         })?;
         let kept = self.dims(x).iter().enumerate().filter(|(axis, _)| !axes.contains(axis));
         let dims: Dims = kept.map(|(_, dim)| dim.clone()).collect();
@@ -199,7 +207,8 @@ impl Builder {
 
     /// Spans must already be clamped to their axes.
     pub fn slice(&mut self, x: ValueId, mut spans: Vec<Span>) -> Result<ValueId> {
-        spans.retain(|span| span.step != 1 || span.start != Dim::ZERO || self.dims(x).get(span.axis) != Some(&span.len));
+        spans
+            .retain(|span| span.step != 1 || span.start != Dim::ZERO || self.dims(x).get(span.axis) != Some(&span.len));
         if spans.is_empty() { Ok(x) } else { self.apply(Slice { spans }, &[x]) }
     }
 

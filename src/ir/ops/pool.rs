@@ -61,7 +61,8 @@ impl Operator for Pool {
                 PoolKind::Max => Reduction::Max.over(x.dtype(), &mut elements),
                 PoolKind::Average => Reduction::Mean.over(x.dtype(), &mut elements),
                 PoolKind::AverageWithPads => {
-                    let on_pads = |at: &[i64]| (0..at.len()).all(|axis| at[axis] < x.shape()[axis + 1] as i64 + pads[axis].1);
+                    let on_pads =
+                        |at: &[i64]| (0..at.len()).all(|axis| at[axis] < x.shape()[axis + 1] as i64 + pads[axis].1);
                     let divisor = taps().filter(|coordinates| on_pads(coordinates)).count();
                     Ok(Number::Float(elements.map(Number::to_f64).sum::<f64>() / divisor as f64))
                 }

@@ -132,7 +132,8 @@ impl Builder {
         }
         let ty = self.tensor_type(value)?;
         let count = ty.count().as_usize().filter(|&count| count <= MAX_SYMBOLS);
-        let count = count.ok_or_else(|| error!(UnsupportedShape, "expected a short list of fixed length, found {ty}"))?;
+        let count =
+            count.ok_or_else(|| error!(UnsupportedShape, "expected a short list of fixed length, found {ty}"))?;
         let symbols: Vec<Symbol> = (0..count).map(|_| self.new_integer()).collect();
         self.add_node(std::sync::Arc::new(ReadSizes { symbols: symbols.clone() }), &[value])?;
         Ok(symbols.into_iter().map(Dim::from).collect())

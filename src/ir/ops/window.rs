@@ -51,7 +51,9 @@ impl Window {
         const MAX_STEP: usize = 1 << 31;
         let rank = self.rank();
         check!(rank > 0 && x.rank() == rank + 2, InvalidModel, "a window over {rank} axes does not fit {x}")?;
-        for (name, values) in [("kernel sizes", &self.kernel), ("strides", &self.strides), ("dilations", &self.dilations)] {
+        for (name, values) in
+            [("kernel sizes", &self.kernel), ("strides", &self.strides), ("dilations", &self.dilations)]
+        {
             let valid = values.len() == rank && values.iter().all(|value| (1..MAX_STEP).contains(value));
             check!(valid, InvalidModel, "expected {rank} positive {name}, found {values:?}")?;
         }
