@@ -6,9 +6,11 @@
 
 pub mod activation;
 pub mod attention;
+pub mod conv;
 pub mod copy;
 pub mod depthwise;
 pub mod fold;
+pub mod gemm;
 pub mod lanes;
 pub mod math;
 pub mod norm;

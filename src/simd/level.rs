@@ -52,12 +52,28 @@ impl Level {
         }
     }
 
+    /// Whether vector additions run on units of their own, at no cost to multiplications. AMD's cores have these
+    /// with AVX-512; Intel's share two ports between both.
+    pub fn adds_beside_multiplying(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => {
+                static IS_AMD: Lazy<bool> = Lazy::new(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth");
+                *IS_AMD
+            }
+            #[cfg(test)]
+            Level::Emulated16(_) => true,
+            _ => false,
+        }
+    }
+
     /// The 32-bit lanes in a vector.
+    #[inline]
     pub fn lanes(self) -> usize {
         fn lanes_of<I: Isa>(_: I) -> usize {
             I::LANES
         }
-        super::dispatch!(self, |isa| lanes_of(isa))
+        super::visit!(self, |isa| lanes_of(isa))
     }
 
     /// The vector registers that a kernel can hold values in.

@@ -54,25 +54,37 @@ pub use level::{Level, for_each_level, level, with_level};
 pub use neon::Neon;
 pub use portable::Portable;
 
+/// Evaluates `body` with `isa` bound to the token of `level`, without enabling its instructions: for reading
+/// constants, and for calling functions that [`Isa::enter`] by themselves.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! simd_visit {
+    ($level:expr, |$isa:ident| $body:expr) => {
+        match $level {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::Avx512($isa) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::Avx2($isa) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Level::Neon($isa) => $body,
+            $crate::simd::Level::Portable($isa) => $body,
+            #[cfg(test)]
+            $crate::simd::Level::Emulated16($isa) => $body,
+        }
+    };
+}
+pub use simd_visit as visit;
+
 /// Evaluates `body` with `isa` bound to the token of `level`, in a function compiled for that instruction set.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! simd_dispatch {
     ($level:expr, |$isa:ident| $body:expr) => {
-        match $level {
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::Level::Avx512($isa) => $crate::simd_dispatch!(@enter $isa, $body),
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::Level::Avx2($isa) => $crate::simd_dispatch!(@enter $isa, $body),
-            #[cfg(target_arch = "aarch64")]
-            $crate::simd::Level::Neon($isa) => $crate::simd_dispatch!(@enter $isa, $body),
-            $crate::simd::Level::Portable($isa) => $crate::simd_dispatch!(@enter $isa, $body),
-            #[cfg(test)]
-            $crate::simd::Level::Emulated16($isa) => $crate::simd_dispatch!(@enter $isa, $body),
-        }
-    };
-    (@enter $isa:ident, $body:expr) => {
-        $crate::simd::Isa::enter($isa, #[inline(always)] || $body)
+        $crate::simd_visit!($level, |$isa| $crate::simd::Isa::enter(
+            $isa,
+            #[inline(always)]
+            || $body
+        ))
     };
 }
 pub use simd_dispatch as dispatch;

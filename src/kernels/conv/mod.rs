@@ -1,0 +1,97 @@
+//! Convolution of channels-last signals, images and volumes, as matrix products.
+//!
+//! Activations are `[batch, depth, height, width, channels]`; a tensor of lower rank has [`Slide::UNIT`] for its
+//! leading axes. Weights come as ONNX lays them out and are packed once. Depthwise convolution has
+//! [a kernel of its own](super::depthwise).
+
+mod direct;
+#[cfg(test)]
+mod tests;
+mod transposed;
+mod windows;
+mod winograd;
+
+pub use transposed::TransposedConvolution;
+
+use super::gemm::Epilogue;
+use super::slide::Slide;
+use crate::error::Result;
+use direct::Direct;
+use winograd::Winograd;
+
+/// Weights and the attributes that do not depend on the input's size.
+#[derive(Clone, Copy, Debug)]
+pub struct Filters<'a> {
+    /// Native `f32` values at any alignment: `[outputs, inputs / groups, kernel...]`, or
+    /// `[inputs, outputs / groups, kernel...]` for a transposed convolution.
+    pub bytes: &'a [u8],
+    /// Channels, of all groups together.
+    pub inputs: usize,
+    pub outputs: usize,
+    pub groups: usize,
+    pub kernel: [usize; 3],
+    pub strides: [usize; 3],
+    pub dilations: [usize; 3],
+}
+
+impl Filters<'_> {
+    fn taps(&self) -> usize {
+        self.kernel.iter().product()
+    }
+}
+
+/// The size of a typical output. It only steers the choice of algorithm.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpectedOutput {
+    pub batch: usize,
+    pub size: [usize; 3],
+}
+
+impl ExpectedOutput {
+    fn pixels(&self) -> usize {
+        self.size.iter().fold(self.batch, |pixels, &size| pixels.saturating_mul(size))
+    }
+}
+
+/// Packed weights, and the algorithm that they were packed for.
+#[derive(Debug)]
+pub struct Convolution(Algorithm);
+
+#[derive(Debug)]
+enum Algorithm {
+    Direct(Direct),
+    Winograd(Winograd),
+}
+
+impl Convolution {
+    pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Result<Self> {
+        Ok(Self(match winograd::choose(filters, expected) {
+            Some(variant) => Algorithm::Winograd(Winograd::new(filters, variant, expected)?),
+            None => Algorithm::Direct(Direct::new(filters, expected)?),
+        }))
+    }
+
+    /// For weights that are used once, where the quickest packing wins.
+    pub fn for_one_run(filters: &Filters<'_>) -> Result<Self> {
+        Ok(Self(Algorithm::Direct(Direct::new(filters, Some(ExpectedOutput { batch: 1, size: [1; 3] }))?)))
+    }
+
+    /// Fills `out`, whose length gives the batch size. `slides` must agree with the filters.
+    pub fn run(&self, slides: &[Slide; 3], input: &[f32], out: &mut [f32], epilogue: &Epilogue<'_>) {
+        if out.is_empty() {
+            return;
+        }
+        match &self.0 {
+            Algorithm::Direct(direct) => direct.run(slides, input, out, epilogue),
+            Algorithm::Winograd(winograd) => winograd.run(slides, input, out, epilogue),
+        }
+    }
+
+    /// The memory that the weights take.
+    pub fn bytes(&self) -> usize {
+        match &self.0 {
+            Algorithm::Direct(direct) => direct.weights.bytes(),
+            Algorithm::Winograd(winograd) => winograd.weights.bytes(),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Convolutions of seeded shapes against their definitions in double precision.
+
+use super::winograd::Variant;
+use super::*;
+use crate::kernels::gemm::Addend;
+use crate::kernels::testing::{ACTIVATIONS, Guarded, Random, activate, sweep};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Direct,
+    Winograd(Variant),
+    Transposed,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    kind: Kind,
+    batch: usize,
+    groups: usize,
+    /// Channels per group.
+    inputs: usize,
+    outputs: usize,
+    slides: [Slide; 3],
+}
+
+fn slide(random: &mut Random, kind: Kind, kernel: usize, stride: usize, longest: usize) -> Slide {
+    let (dilation, pad_before, pad_after) = (random.pick(&[1, 1, 2, 3]), random.size(0, 3), random.size(0, 2));
+    let (span, pads) = ((kernel - 1) * dilation + 1, pad_before + pad_after);
+    let mut input = random.size(1, longest);
+    let output = if kind == Kind::Transposed {
+        ((input - 1) * stride + span + random.size(0, stride - 1)).saturating_sub(pads)
+    } else {
+        input += span.saturating_sub(pads + 1);
+        (input + pads - span) / stride + 1
+    };
+    Slide { input, output, kernel, stride, dilation, pad_before, pad_after }
+}
+
+/// Every `(input, tap, output)` that the definition connects, as indices within one image.
+fn connections(case: &Case) -> Vec<[usize; 3]> {
+    case.slides.iter().fold(vec![[0; 3]], |outer, slide| {
+        let transposed = case.kind == Kind::Transposed;
+        let (windows, positions) = if transposed { (slide.input, slide.output) } else { (slide.output, slide.input) };
+        let mut all = Vec::new();
+        for (window, tap) in (0..windows).flat_map(|window| (0..slide.kernel).map(move |tap| (window, tap))) {
+            let position = (window * slide.stride + tap * slide.dilation).wrapping_sub(slide.pad_before);
+            if position < positions {
+                let (input, output) = if transposed { (window, position) } else { (position, window) };
+                let nest = |[i, t, o]: &[usize; 3]| {
+                    [i * slide.input + input, t * slide.kernel + tap, o * slide.output + output]
+                };
+                all.extend(outer.iter().map(nest));
+            }
+        }
+        all
+    })
+}
+
+fn check(random: &mut Random, case: Case) {
+    let Case { kind, batch, groups, slides, .. } = case;
+    let (inputs, outputs) = (groups * case.inputs, groups * case.outputs);
+    let product = |size: fn(&Slide) -> usize| slides.iter().map(size).product::<usize>();
+    let (input_pixels, taps, output_pixels) = (product(|s| s.input), product(|s| s.kernel), product(|s| s.output));
+    let input = random.floats(batch * input_pixels * inputs, 1.0);
+    let weights = random.floats(outputs * case.inputs * taps, 2.0 / ((case.inputs * taps) as f32).sqrt());
+    let (bias, residual) = (random.floats(outputs, 1.0), random.floats(batch * output_pixels * outputs, 1.0));
+    let addends = [Addend::None, Addend::Values(&residual), Addend::Output];
+    let epilogue = Epilogue {
+        bias: random.flag().then_some(&bias[..]),
+        addend: random.pick(&addends[..if kind == Kind::Transposed { 2 } else { 3 }]),
+        activation: random.pick(&ACTIVATIONS),
+    };
+
+    let filters = Filters {
+        bytes: bytemuck::cast_slice(&weights),
+        inputs,
+        outputs,
+        groups,
+        kernel: slides.map(|slide| slide.kernel),
+        strides: slides.map(|slide| slide.stride),
+        dilations: slides.map(|slide| slide.dilation),
+    };
+    let mut out = Guarded::holding(&residual);
+    let algorithm = match kind {
+        Kind::Direct => Some(Algorithm::Direct(Direct::new(&filters, None).unwrap())),
+        Kind::Winograd(variant) => Some(Algorithm::Winograd(Winograd::new(&filters, variant, None).unwrap())),
+        Kind::Transposed => None,
+    };
+    match algorithm {
+        Some(algorithm) => Convolution(algorithm).run(&slides, &input, out.slice(), &epilogue),
+        None => TransposedConvolution::new(&filters).unwrap().run(&slides, &input, out.slice(), &epilogue),
+    }
+
+    let mut sums = vec![0.0; residual.len()];
+    for [from, tap, to] in connections(&case) {
+        for (image, output) in (0..batch).flat_map(|image| (0..outputs).map(move |output| (image, output))) {
+            for channel in 0..case.inputs {
+                let input_channel = output / case.outputs * case.inputs + channel;
+                let filter = match kind {
+                    Kind::Transposed => input_channel * case.outputs + output % case.outputs,
+                    _ => output * case.inputs + channel,
+                };
+                sums[(image * output_pixels + to) * outputs + output] += f64::from(weights[filter * taps + tap])
+                    * f64::from(input[(image * input_pixels + from) * inputs + input_channel]);
+            }
+        }
+    }
+    let expected = sums.iter().enumerate().map(|(at, sum)| {
+        let addend = if matches!(epilogue.addend, Addend::None) { 0.0 } else { residual[at] };
+        activate(epilogue.activation, sum + f64::from(epilogue.bias.map_or(0.0, |bias| bias[at % outputs]) + addend))
+    });
+    out.assert_close(expected, if matches!(kind, Kind::Winograd(_)) { 3e-5 } else { 1e-5 }, &case);
+}
+
+fn check_any_shape(random: &mut Random, kind: Kind) {
+    let rank = random.size(1, 3);
+    let mut slides = [Slide::UNIT; 3];
+    for slot in &mut slides[3 - rank..] {
+        let (kernel, stride) = (random.size(1, 5 - rank), random.size(1, 4 - rank / 2));
+        *slot = slide(random, kind, kernel, stride, [40, 6, 3][rank - 1]);
+    }
+    let (inputs, outputs) = (random.pick(&[0, 1, 3, 4, 8, 17]), random.pick(&[1, 2, 4, 8, 19]));
+    let case = Case { kind, batch: random.size(1, 2), groups: random.pick(&[1, 1, 2, 5]), inputs, outputs, slides };
+    check(random, case);
+}
+
+#[test]
+fn direct_convolutions_match() {
+    sweep(40, |random| check_any_shape(random, Kind::Direct));
+}
+
+#[test]
+fn transposed_convolutions_match() {
+    sweep(40, |random| check_any_shape(random, Kind::Transposed));
+}
+
+#[test]
+fn winograd_convolutions_match() {
+    sweep(3, |random| {
+        for variant in Variant::ALL {
+            let kind = Kind::Winograd(variant);
+            let mut slides = variant.kernel().map(|kernel| slide(random, kind, kernel, 1, 9));
+            slides[0] = Slide::UNIT;
+            let (inputs, outputs) = (random.pick(&[3, 16, 19]), random.pick(&[2, 16, 21]));
+            let case = Case { kind, batch: random.size(1, 2), groups: 1, inputs, outputs, slides };
+            check(random, case);
+        }
+    });
+}
+
+#[test]
+fn blocked_and_threaded_convolutions_match() {
+    let same = |size, kernel: usize| {
+        let pad = kernel / 2;
+        Slide { input: size, output: size, kernel, stride: 1, dilation: 1, pad_before: pad, pad_after: pad }
+    };
+    let cases = [
+        (Kind::Direct, 1, 130, 70, 3, 3),
+        (Kind::Direct, 4, 8, 8, 17, 3),
+        (Kind::Direct, 3, 5, 7, 12, 1),
+        (Kind::Winograd(Variant::Square4Of3), 1, 80, 96, 5, 3),
+        (Kind::Winograd(Variant::Square2Of3), 1, 16, 16, 23, 3),
+    ];
+    sweep(1, |random| {
+        for (kind, groups, inputs, outputs, size, kernel) in cases {
+            let slides = [Slide::UNIT, same(size, kernel), same(size, kernel)];
+            check(random, Case { kind, batch: 1, groups, inputs, outputs, slides });
+        }
+    });
+}

@@ -1,0 +1,154 @@
+//! The windows of a convolution as the left side of a product: one row per output pixel, holding the channels of
+//! each tap in turn. Only a cache-sized block of it exists at a time.
+
+#![allow(unsafe_code, reason = "short runs are copied as whole vectors")]
+
+use std::ops::Range;
+
+use crate::kernels::gemm::Gather;
+use crate::kernels::slide::Slide;
+use crate::simd::{self, Isa, Level};
+
+/// How a window moves along one axis. Unlike a [`Slide`], it may start inside the input.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Axis {
+    pub input: usize,
+    pub output: usize,
+    pub kernel: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    /// The input position under the first tap of the first output.
+    pub origin: isize,
+}
+
+impl From<Slide> for Axis {
+    fn from(slide: Slide) -> Self {
+        let Slide { input, output, kernel, stride, dilation, .. } = slide;
+        Self { input, output, kernel, stride, dilation, origin: slide.origin(0) }
+    }
+}
+
+impl Axis {
+    #[inline(always)]
+    fn position(&self, output: usize, tap: usize) -> isize {
+        self.origin + (output * self.stride + tap * self.dilation) as isize
+    }
+
+    #[inline(always)]
+    fn inside(&self, output: usize, tap: usize) -> Option<usize> {
+        Some(self.position(output, tap) as usize).filter(|&position| position < self.input)
+    }
+}
+
+pub(super) struct Windows<'a> {
+    pub level: Level,
+    pub axes: [Axis; 3],
+    pub input: &'a [f32],
+    /// The channels of a pixel of the input, and those among them that the windows take.
+    pub channels: usize,
+    pub taken: Range<usize>,
+    /// The output pixel, counted over the whole batch, that is row zero.
+    pub first_pixel: usize,
+}
+
+impl Gather for Windows<'_> {
+    fn gather(&self, rows: Range<usize>, depth: Range<usize>, to: &mut [f32], stride: usize) {
+        if depth.is_empty() {
+            return;
+        }
+        assert!(depth.len() + self.level.lanes() <= stride && rows.len() * stride <= to.len());
+        let line_len = self.axes[2].output;
+        let (mut pixel, end) = (self.first_pixel + rows.start, self.first_pixel + rows.end);
+        let mut to = to.as_mut_ptr();
+        while pixel < end {
+            let (line, start) = (pixel / line_len, pixel % line_len);
+            let outputs = start..line_len.min(start + end - pixel);
+            pixel += outputs.len();
+            let next = to.wrapping_add(outputs.len() * stride);
+            // SAFETY: the assertion checked the rows and their spare room.
+            simd::dispatch!(self.level, |isa| unsafe { self.gather_line(isa, line, outputs, &depth, to, stride) });
+            to = next;
+        }
+    }
+}
+
+impl Windows<'_> {
+    /// Gathers for neighbours along the last axis.
+    #[inline(always)]
+    unsafe fn gather_line<I: Isa>(
+        &self,
+        isa: I,
+        line: usize,
+        outputs: Range<usize>,
+        depth: &Range<usize>,
+        to: *mut f32,
+        stride: usize,
+    ) {
+        let [planes, lines, pixels] = self.axes;
+        let (image, plane, line) =
+            (line / lines.output / planes.output, line / lines.output % planes.output, line % lines.output);
+        // A run is as many taps as lie side by side in the input.
+        let run_taps = if pixels.dilation == 1 && self.taken.len() == self.channels { pixels.kernel } else { 1 };
+        let (run_len, input_line_len) = (run_taps * self.taken.len(), pixels.input * self.channels);
+        let (first_tap, mut skipped) = (depth.start / run_len * run_taps, depth.start % run_len);
+        let mut tap = [
+            first_tap / pixels.kernel / lines.kernel,
+            first_tap / pixels.kernel % lines.kernel,
+            first_tap % pixels.kernel,
+        ];
+        let mut done = 0;
+        while done < depth.len() {
+            let len = (run_len - skipped).min(depth.len() - done);
+            let source = match (planes.inside(plane, tap[0]), lines.inside(line, tap[1])) {
+                (Some(plane), Some(line)) => {
+                    &self.input[((image * planes.input + plane) * lines.input + line) * input_line_len..]
+                        [..input_line_len]
+                }
+                _ => &[],
+            };
+            let mut start =
+                pixels.position(outputs.start, tap[2]) * self.channels as isize + (self.taken.start + skipped) as isize;
+            for row in 0..outputs.len() {
+                // SAFETY: the run lies within the row, and what it spills is overwritten by the next or is spare.
+                unsafe { copy_run(isa, source, start, len, to.add(row * stride + done)) };
+                start += (pixels.stride * self.channels) as isize;
+            }
+            (done, skipped) = (done + len, 0);
+            tap[2] += run_taps;
+            if tap[2] == pixels.kernel {
+                tap = if tap[1] + 1 == lines.kernel { [tap[0] + 1, 0, 0] } else { [tap[0], tap[1] + 1, 0] };
+            }
+        }
+    }
+}
+
+/// Copies `len` values from `start` on, with zeros for those outside `source`.
+///
+/// # Safety
+/// `to` must have room for `len` values and a vector more.
+#[inline(always)]
+unsafe fn copy_run<I: Isa>(isa: I, source: &[f32], start: isize, len: usize, to: *mut f32) {
+    // SAFETY: reads are checked against the source, and each write starts before `len`.
+    unsafe {
+        let mut at = 0;
+        if start >= 0 && start as usize + len.next_multiple_of(I::LANES) <= source.len() {
+            while at < len {
+                isa.write(to.add(at), isa.read(source.as_ptr().add(start as usize + at)));
+                at += I::LANES;
+            }
+            return;
+        }
+        let within_run = |position: isize| (position - start).clamp(0, len as isize) as usize;
+        let present = within_run(0)..within_run(source.len() as isize);
+        while at < len {
+            let (end, x) = if present.contains(&at) {
+                let count = I::LANES.min(present.end - at);
+                (at + count, isa.read_partial(source.as_ptr().offset(start + at as isize), count))
+            } else {
+                ((at + I::LANES).min(if at < present.start { present.start } else { len }), isa.zero())
+            };
+            isa.write(to.add(at), x);
+            at = end;
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The layout in which tiles read the right side, and the copies that produce it.
+
+use std::ops::Range;
+
+use super::paired::Scales;
+use super::{TileShape, extent};
+use crate::kernels::lanes;
+use crate::simd::{self, Isa, Level, MAX_LANES};
+
+const MAX_BLOCK_DEPTH: usize = 1024;
+
+/// A right side cut into panels of [`TileShape::columns`] columns, each stored row by row. The last panel is only as
+/// many vectors wide as it needs, and is padded with zeros.
+#[derive(Clone, Copy)]
+pub struct Panels<'a> {
+    pub(super) level: Level,
+    pub(super) depth: usize,
+    pub(super) columns: usize,
+    /// The depth that one pass covers.
+    pub(super) block_depth: usize,
+    pub(super) values: &'a [f32],
+    /// Set when the panels are merely columns of a row-major matrix with this stride, whole vectors wide.
+    pub(super) in_place_stride: Option<usize>,
+    pub(super) scales: Option<Scales<'a>>,
+}
+
+impl<'a> Panels<'a> {
+    pub(super) fn plain(level: Level, depth: usize, columns: usize, values: &'a [f32]) -> Self {
+        let block_depth = block_depth(level, depth);
+        Self { level, depth, columns, block_depth, values, in_place_stride: None, scales: None }
+    }
+
+    /// The values of the panel that holds `columns`, unless they are scaled for paired steps.
+    pub fn plain_panel(&self, columns: Range<usize>) -> &'a [f32] {
+        assert!(self.scales.is_none() && self.in_place_stride.is_none());
+        &self.values[columns.start * self.depth..][..columns.len().next_multiple_of(self.level.lanes()) * self.depth]
+    }
+}
+
+/// Cuts the depth into equal blocks, short enough that two panels leave most of the second-level cache to the left
+/// side.
+pub(super) fn block_depth(level: Level, depth: usize) -> usize {
+    /// Whole vectors, and whole triples of steps.
+    const UNIT: usize = 3 * MAX_LANES;
+    if depth <= 4 * UNIT {
+        return depth.max(1);
+    }
+    let panel_bytes = simd::caches().l2 / 8;
+    let longest = (panel_bytes / (TileShape::of(level).columns * size_of::<f32>())).clamp(4 * UNIT, MAX_BLOCK_DEPTH);
+    depth.div_ceil(depth.div_ceil(longest)).next_multiple_of(UNIT).min(depth)
+}
+
+/// A right side as it lies in a tensor or a file: native `f32` values at any alignment.
+#[derive(Clone, Copy)]
+pub struct Unpacked<'a> {
+    pub(super) bytes: &'a [u8],
+    pub(super) depth: usize,
+    pub(super) columns: usize,
+    pub(super) stride: usize,
+    pub(super) transposed: bool,
+    /// For a transposed source: each of its rows is a `[depth / taps, taps]` matrix to be read column by column.
+    taps: usize,
+}
+
+impl<'a> Unpacked<'a> {
+    /// `depth` rows of `columns` values, which start `stride` values apart.
+    pub fn row_major<T: bytemuck::Pod>(values: &'a [T], depth: usize, columns: usize, stride: usize) -> Self {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        assert!(extent(depth, columns, stride) <= bytes.len() / size_of::<f32>(), "the right side is too short");
+        Self { bytes, depth, columns, stride, transposed: false, taps: 1 }
+    }
+
+    /// `columns` rows of `depth` values, which start `stride` values apart.
+    pub fn transposed<T: bytemuck::Pod>(values: &'a [T], depth: usize, columns: usize, stride: usize) -> Self {
+        Self { depth, columns, transposed: true, ..Self::row_major(values, columns, depth, stride) }
+    }
+
+    /// Filters laid out `[columns, channels, taps]`, as a matrix whose depth runs over taps and then channels.
+    pub fn filters(bytes: &'a [u8], columns: usize, channels: usize, taps: usize) -> Self {
+        Self { taps, ..Self::transposed(bytes, channels * taps, columns, channels * taps) }
+    }
+
+    /// At most `count` columns from `first` on.
+    pub(super) fn columns_from(&self, first: usize, count: usize) -> Self {
+        let skipped = if self.transposed { first * self.stride } else { first };
+        let bytes = self.bytes.get(skipped * size_of::<f32>()..).unwrap_or_default();
+        Self { bytes, columns: count.min(self.columns - first), ..*self }
+    }
+
+    /// Writes the panel that holds `columns`.
+    pub fn fill_panel(&self, level: Level, columns: Range<usize>, panel: &mut [f32]) {
+        let width = columns.len().next_multiple_of(level.lanes());
+        assert!(columns.end <= self.columns && panel.len() == self.depth * width);
+        // SAFETY: the constructors checked the source, and the assertion the columns and the panel.
+        simd::dispatch!(level, |isa| unsafe {
+            if self.transposed {
+                self.transpose_columns(isa, columns, panel.as_mut_ptr(), width);
+            } else {
+                self.copy_columns(isa, columns, panel.as_mut_ptr(), width);
+            }
+        });
+    }
+
+    #[inline(always)]
+    unsafe fn copy_columns<I: Isa>(&self, isa: I, columns: Range<usize>, panel: *mut f32, width: usize) {
+        /// Rows lie too far apart for the processor to foresee.
+        const ROWS_AHEAD: usize = 16;
+        for row in 0..self.depth {
+            let from = self.bytes.as_ptr().cast::<f32>().wrapping_add(row * self.stride + columns.start);
+            // SAFETY: by the caller's promise.
+            lanes::for_vectors!(I, columns.len(), |at, count| unsafe {
+                simd::prefetch(from.wrapping_add(ROWS_AHEAD * self.stride + at));
+                isa.write(panel.add(row * width + at), lanes::read(isa, from.add(at), count));
+            });
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose_columns<I: Isa>(&self, isa: I, columns: Range<usize>, panel: *mut f32, width: usize) {
+        let channels = self.depth / self.taps.max(1);
+        for first in columns.clone().step_by(I::LANES) {
+            let present = I::LANES.min(columns.end - first);
+            let from = self.bytes.as_ptr().cast::<f32>().wrapping_add(first * self.stride);
+            let (mut channel, mut tap) = (0, 0);
+            lanes::for_vectors!(I, self.depth, |at, count| {
+                let mut square = [isa.zero(); MAX_LANES];
+                for (lane, vector) in square[..I::LANES].iter_mut().enumerate() {
+                    if lane < present {
+                        // SAFETY: by the caller's promise.
+                        *vector = unsafe { lanes::read(isa, from.add(lane * self.stride + at), count) };
+                    }
+                }
+                isa.transpose(&mut square);
+                for (lane, &vector) in square[..I::LANES].iter().enumerate() {
+                    if lane < count {
+                        // SAFETY: the row is below the depth and the vector within the width.
+                        unsafe {
+                            isa.write(panel.add((tap * channels + channel) * width + first - columns.start), vector)
+                        };
+                        (channel, tap) = if tap + 1 == self.taps { (channel + 1, 0) } else { (channel, tap + 1) };
+                    }
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! One product, split over threads and into blocks that fit the caches.
+//!
+//! A task owns some rows and some panels. It takes a block of rows and of depth from the left side, copied only if it
+//! must be gathered or scaled, and runs each panel down that block while it prefetches the next panel.
+
+use std::ops::Range;
+use std::ptr::null;
+
+use super::tile::{self, Strip};
+use super::{Addend, Epilogue, Gather, Matrix, Panels, TileShape, extent, paired};
+use crate::kernels::activation::Activation;
+use crate::pool::{self, SharedOutput};
+use crate::simd::{self, CACHE_LINE, MAX_LANES};
+
+/// The vector multiply-adds that are worth handing to another thread: a few microseconds.
+pub(super) const STEPS_PER_THREAD: usize = 20_000;
+/// The share of the second-level cache that a task's panels may take and still stay there.
+const CACHED_PANELS_PERCENT: usize = 35;
+/// The share of the first-level cache for a block of the left side, when the panels stay cached.
+const SMALL_BLOCK_PERCENT: usize = 50;
+/// The share of the second-level cache for it when they do not.
+const LARGE_BLOCK_PERCENT: usize = 45;
+/// What fetching one value of each side costs, in multiply-adds. Only the right side is prefetched.
+const ROW_FETCH_COST: usize = 24;
+const COLUMN_FETCH_COST: usize = 6;
+/// With this few tiles, the panels are one steady stream that the processor foresees by itself.
+const UNPREFETCHED_TILES: usize = 1;
+
+#[derive(Clone, Copy)]
+pub(super) enum Left<'a> {
+    Stored(Matrix<'a>),
+    Gathered(&'a dyn Gather),
+}
+
+pub(super) fn run(
+    left: Left<'_>,
+    rows: usize,
+    right: Panels<'_>,
+    out: &mut [f32],
+    out_stride: usize,
+    epilogue: &Epilogue<'_>,
+) {
+    let out_len = extent(rows, right.columns, out_stride);
+    if out_len == 0 {
+        return;
+    }
+    assert!(out_len <= out.len() && (rows == 1 || out_stride >= right.columns), "the output is too short");
+    assert!(epilogue.bias.is_none_or(|bias| bias.len() >= right.columns), "the bias is too short");
+    assert!(!matches!(epilogue.addend, Addend::Values(values) if values.len() < out_len), "the addend is too short");
+
+    let shape = TileShape::of(right.level);
+    let panels = right.columns.div_ceil(shape.columns);
+    let product = Product { left, right, shape, out: SharedOutput::new(out), out_stride, epilogue };
+    // Few rows leave the multipliers waiting for the weights, so they cost as much as several.
+    let steps = rows.max(4).saturating_mul(right.depth.max(8) * right.columns.div_ceil(shape.lanes));
+    let threads = if steps < 2 * STEPS_PER_THREAD { 1 } else { pool::threads().min(steps / STEPS_PER_THREAD) };
+    if threads == 1 {
+        return product.run_task(0..rows, 0..panels);
+    }
+    let (row_parts, panel_parts) = product.partition(rows, panels, threads, steps);
+    pool::for_each(row_parts * panel_parts, |task| {
+        product.run_task(
+            pool::split(rows, row_parts, task / panel_parts),
+            pool::split(panels, panel_parts, task % panel_parts),
+        );
+    });
+}
+
+/// A product whose bounds have been checked.
+struct Product<'a> {
+    left: Left<'a>,
+    right: Panels<'a>,
+    shape: TileShape,
+    out: SharedOutput<'a, f32>,
+    out_stride: usize,
+    epilogue: &'a Epilogue<'a>,
+}
+
+/// Some rows and some depth of the left side, ready for tiles.
+struct Block {
+    rows: Range<usize>,
+    depth: Range<usize>,
+    values: *const f32,
+    stride: usize,
+    /// Null unless the weights are scaled.
+    scales: *const f32,
+    /// Null unless the rows may be paired.
+    offsets: *const f32,
+}
+
+impl Product<'_> {
+    /// Whether so many panels stay in the second-level cache from one block of rows to the next.
+    fn stay_cached(&self, panels: usize) -> bool {
+        panels * self.shape.columns * self.right.depth * size_of::<f32>()
+            <= simd::caches().l2 * CACHED_PANELS_PERCENT / 100
+    }
+
+    /// Into how many parts to cut the rows and the panels.
+    fn partition(&self, rows: usize, panels: usize, threads: usize, steps: usize) -> (usize, usize) {
+        // The time of the slowest thread, in multiply-adds per unit of depth.
+        let cost = |row_parts: usize| {
+            let rows = rows.div_ceil(row_parts);
+            let columns = (panels.div_ceil(threads / row_parts) * self.shape.columns).min(self.right.columns);
+            rows.max(4) * columns + ROW_FETCH_COST * rows + COLUMN_FETCH_COST * columns
+        };
+        let choices = (1..=threads.min(rows)).filter(|&row_parts| threads / row_parts != threads / (row_parts + 1));
+        let row_parts = choices.min_by_key(|&row_parts| cost(row_parts)).unwrap_or(1);
+        let panel_parts = (threads / row_parts).min(panels);
+        if panel_parts > 1 || !self.stay_cached(panels) {
+            return (row_parts, panel_parts);
+        }
+        // Finer parts cost nothing here, and let a thread that is ahead help the others.
+        let finer = (rows / (4 * self.shape.rows)).min(steps / STEPS_PER_THREAD) / row_parts;
+        (row_parts * finer.clamp(1, 8), 1)
+    }
+
+    fn run_task(&self, rows: Range<usize>, panels: Range<usize>) {
+        let Panels { depth, block_depth, .. } = self.right;
+        // The spare vector is for gathers, and an odd number of lines spreads the rows over the cache's sets.
+        let stride = ((block_depth.div_ceil(MAX_LANES) + 1) | 1) * MAX_LANES;
+        let blocks = if rows.len() <= self.shape.rows {
+            1
+        } else {
+            let caches = simd::caches();
+            let room = if self.stay_cached(panels.len()) {
+                caches.l1 * SMALL_BLOCK_PERCENT / 100
+            } else {
+                caches.l2 * LARGE_BLOCK_PERCENT / 100
+            };
+            let tiles = (room / (stride * size_of::<f32>() * self.shape.rows)).clamp(1, 32);
+            rows.len().div_ceil(tiles * self.shape.rows)
+        };
+        let run_blocks = |scratch: &mut [f32]| {
+            for part in (0..blocks).map(|index| pool::split(rows.len(), blocks, index)) {
+                let part = rows.start + part.start..rows.start + part.end;
+                for start in (0..depth.max(1)).step_by(block_depth) {
+                    let block = self.prepare(part.clone(), start..depth.min(start + block_depth), scratch, stride);
+                    self.run_block(&block, panels.clone(), part.start == rows.start);
+                }
+            }
+        };
+        if matches!(self.left, Left::Stored(_)) && self.right.scales.is_none() {
+            run_blocks(&mut []);
+        } else {
+            pool::with_scratch(rows.len().div_ceil(blocks) * (stride + 2), run_blocks);
+        }
+    }
+
+    fn prepare(&self, rows: Range<usize>, depth: Range<usize>, scratch: &mut [f32], stride: usize) -> Block {
+        let (from, from_stride) = match self.left {
+            Left::Stored(left) => {
+                (left.values.as_ptr().wrapping_add(rows.start * left.stride + depth.start), left.stride)
+            }
+            Left::Gathered(_) => (null(), stride),
+        };
+        let mut block = Block { rows, depth, values: from, stride: from_stride, scales: null(), offsets: null() };
+        let (count, first) = (block.rows.len(), block.rows.start);
+        let Some(weights) = self.right.scales else {
+            if let Left::Gathered(left) = self.left {
+                left.gather(block.rows.clone(), block.depth.clone(), scratch, stride);
+                block.values = scratch.as_ptr();
+            }
+            return block;
+        };
+        let (values, rest) = scratch.split_at_mut(count * stride);
+        let (scales, offsets) = rest.split_at_mut(count);
+        let mut pairable = true;
+        // A few rows at a time, so that gathered ones are scaled while they are in the first-level cache.
+        let group = (4096 / stride).max(4);
+        for start in (0..count).step_by(group) {
+            let end = count.min(start + group);
+            let to = &mut values[start * stride..end * stride];
+            if let Left::Gathered(left) = self.left {
+                left.gather(first + start..first + end, block.depth.clone(), to, stride);
+            }
+            let to = to.as_mut_ptr();
+            let rows = paired::Rows {
+                from: if from.is_null() { to } else { from.wrapping_add(start * from_stride) },
+                from_stride,
+                to,
+                to_stride: stride,
+                depth: block.depth.len(),
+                depth_scales: &weights.depth[block.depth.start..],
+                partners: &weights.partners[block.depth.start..],
+            };
+            // SAFETY: `multiply` checked a stored left side, and the slicing checked the scratch space.
+            pairable &= unsafe { rows.scale(self.right.level, &mut scales[start..end], &mut offsets[start..end]) };
+        }
+        let offsets = if pairable { offsets.as_ptr() } else { null() };
+        Block { values: values.as_ptr(), stride, scales: scales.as_ptr(), offsets, ..block }
+    }
+
+    /// The address of row `row` of panel `index`, and the distance to the next row.
+    fn panel(&self, index: usize, row: usize) -> (*const f32, usize) {
+        let first = index * self.shape.columns;
+        let (start, stride) = match self.right.in_place_stride {
+            Some(stride) => (first, stride),
+            None => {
+                let width = (self.right.columns - first).min(self.shape.columns).next_multiple_of(self.shape.lanes);
+                (first * self.right.depth, width)
+            }
+        };
+        (self.right.values.as_ptr().wrapping_add(start + row * stride), stride)
+    }
+
+    fn run_block(&self, block: &Block, panels: Range<usize>, first_visit: bool) {
+        let (Self { right, shape, out_stride, epilogue, .. }, rows) = (self, block.rows.len());
+        let (is_first, is_last) = (block.depth.start == 0, block.depth.end == right.depth);
+        let activation = if is_last { epilogue.activation } else { Activation::Identity };
+        let bounds = activation.bounds().filter(|_| activation != Activation::Identity);
+        let tiles = rows.div_ceil(shape.rows);
+        let (tile_rows, taller_tiles) = (rows / tiles, rows % tiles);
+        let panel_bytes = block.depth.len() * shape.columns * size_of::<f32>();
+        let prefetches = right.in_place_stride.is_none()
+            && tiles > UNPREFETCHED_TILES
+            && (first_visit || !self.stay_cached(panels.len()));
+        let ahead_lines = (3 * shape.columns * size_of::<f32>()).div_ceil(CACHE_LINE * tiles);
+        let offsets_start =
+            right.scales.map_or(0, |scales| block.depth.start / right.block_depth * scales.columns.len());
+
+        for index in panels.clone() {
+            let first = index * shape.columns;
+            let columns = shape.columns.min(right.columns - first);
+            let vectors = columns.div_ceil(shape.lanes);
+            let (panel, panel_stride) = self.panel(index, block.depth.start);
+            let ahead = match (index + 1 < panels.end, is_last) {
+                (true, _) => self.panel(index + 1, block.depth.start).0,
+                (false, false) => self.panel(panels.start, block.depth.end).0,
+                (false, true) => self.panel(panels.start, 0).0,
+            };
+            let at = block.rows.start * out_stride + first;
+            let out = self.out.as_mut_ptr().wrapping_add(at);
+            let mut strip = Strip {
+                tiles: 0,
+                depth: block.depth.len(),
+                left: block.values,
+                left_stride: block.stride,
+                panel,
+                panel_stride,
+                out,
+                out_stride: *out_stride,
+                last_lanes: columns - (vectors - 1) * shape.lanes,
+                bias: epilogue.bias.filter(|_| is_first).map_or(null(), |bias| bias[first..].as_ptr()),
+                addend: match epilogue.addend {
+                    Addend::None if is_first => null(),
+                    Addend::Values(values) if is_first => values[at..].as_ptr(),
+                    _ => out,
+                },
+                row_scales: block.scales,
+                column_scales: right.scales.map_or(null(), |scales| scales.columns[first..].as_ptr()),
+                row_offsets: block.offsets,
+                column_offsets: right.scales.map_or(null(), |scales| scales.offsets[offsets_start + first..].as_ptr()),
+                bounds,
+                ahead: ahead.cast(),
+                ahead_end: ahead.cast::<u8>().wrapping_add(if prefetches { panel_bytes } else { 0 }),
+                ahead_lines,
+            };
+            for (height, count) in [(tile_rows + 1, taller_tiles), (tile_rows, tiles - taller_tiles)] {
+                if count > 0 {
+                    strip.tiles = count;
+                    // SAFETY: `run` checked the bounds, and these rows and columns belong to this task alone.
+                    unsafe { tile::run(right.level, height, vectors, &mut strip) };
+                }
+            }
+            if bounds.is_none() {
+                // SAFETY: as above.
+                unsafe { activation.apply_rows(right.level, out, rows, columns, *out_stride) };
+            }
+        }
+    }
+}

@@ -1,0 +1,332 @@
+//! The innermost loop: a tile of the output, held in registers over the whole depth of a block.
+//!
+//! A step loads one row of a panel and broadcasts one value from each row of the left side, which is read where it
+//! lies, row-major. The largest tiles are 10 rows by 2 vectors with AVX-512 (20 sums, 6 + 3 operands of a paired
+//! step and 2 temporaries), 6 by 2 with AVX2, and 6 by 4 with NEON.
+
+#![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+
+use crate::simd::{self, CACHE_LINE, Isa, Level};
+
+/// The largest tile of an instruction set.
+#[derive(Clone, Copy, Debug)]
+pub struct TileShape {
+    pub rows: usize,
+    /// The width of a panel, a multiple of `lanes`.
+    pub columns: usize,
+    pub lanes: usize,
+}
+
+impl TileShape {
+    #[inline]
+    pub fn of(level: Level) -> Self {
+        fn of_isa<I: Isa>(_: I) -> TileShape {
+            TileShape::of_isa::<I>()
+        }
+        simd::visit!(level, |isa| of_isa(isa))
+    }
+
+    const fn of_isa<I: Isa>() -> Self {
+        let (rows, vectors) = match (I::REGISTERS, I::LANES) {
+            (32, 16) => (10, 2),
+            (32, _) => (6, 4),
+            (_, 8) => (6, 2),
+            _ => (4, 2),
+        };
+        Self { rows, columns: vectors * I::LANES, lanes: I::LANES }
+    }
+}
+
+/// With fewer rows, a paired step waits for its own results and gains nothing.
+pub(super) const MIN_PAIRED_ROWS: usize = 4;
+
+/// Tiles of equal height, one below the other, over one panel.
+#[derive(Clone, Copy)]
+pub(super) struct Strip {
+    pub tiles: usize,
+    pub depth: usize,
+    pub left: *const f32,
+    pub left_stride: usize,
+    /// Whole vectors are read from each row, even where `last_lanes` is less.
+    pub panel: *const f32,
+    pub panel_stride: usize,
+    pub out: *mut f32,
+    /// Of the output and of the addend.
+    pub out_stride: usize,
+    /// The columns of the output in the last vector.
+    pub last_lanes: usize,
+    /// Null for none, as are the pointers below.
+    pub bias: *const f32,
+    pub addend: *const f32,
+    /// What each sum is multiplied by; both or neither.
+    pub row_scales: *const f32,
+    pub column_scales: *const f32,
+    /// What paired steps add in excess, negated; both or neither. Without them all steps are plain.
+    pub row_offsets: *const f32,
+    pub column_offsets: *const f32,
+    pub bounds: Option<(f32, f32)>,
+    /// Memory that will be wanted next, and how many of its lines to ask for every three steps.
+    pub ahead: *const u8,
+    pub ahead_end: *const u8,
+    pub ahead_lines: usize,
+}
+
+/// Computes `strip` with tiles of `rows` by `vectors`, and moves it on to the rows below.
+///
+/// # Safety
+/// Every pointer of `strip` but `ahead` must be null where allowed, or valid for the sizes that it describes.
+#[inline]
+pub(super) unsafe fn run(level: Level, rows: usize, vectors: usize, strip: &mut Strip) {
+    // SAFETY: by the caller's promise.
+    simd::visit!(level, |isa| unsafe { choose(isa, rows, vectors)(isa, strip) })
+}
+
+#[inline(always)]
+fn choose<I: Isa>(_: I, rows: usize, vectors: usize) -> unsafe fn(I, &mut Strip) {
+    // The constant conditions keep tiles that an instruction set never uses from being compiled.
+    macro_rules! table {
+        ($($rows:literal)*) => {
+            match rows {
+                $($rows => table!(@row $rows: 1 2 3 4),)*
+                _ => {}
+            }
+        };
+        (@row $rows:literal: $($vectors:literal)*) => {{
+            $(if const {
+                let largest = TileShape::of_isa::<I>();
+                $rows <= largest.rows && $vectors * I::LANES <= largest.columns
+            } {
+                if vectors == $vectors {
+                    return enter::<I, $rows, $vectors>;
+                }
+            })*
+        }};
+    }
+    table!(1 2 3 4 5 6 7 8 9 10);
+    unreachable!("no tile of {rows} rows and {vectors} vectors")
+}
+
+unsafe fn enter<I: Isa, const ROWS: usize, const VECTORS: usize>(isa: I, strip: &mut Strip) {
+    isa.enter(
+        #[inline(always)]
+        || {
+            for _ in 0..strip.tiles {
+                // SAFETY: by the promise of `run`'s caller.
+                unsafe { tile::<I, ROWS, VECTORS>(isa, strip) };
+                strip.move_down(ROWS);
+            }
+        },
+    );
+}
+
+impl Strip {
+    #[inline(always)]
+    fn move_down(&mut self, rows: usize) {
+        self.left = self.left.wrapping_add(rows * self.left_stride);
+        self.out = self.out.wrapping_add(rows * self.out_stride);
+        if !self.addend.is_null() {
+            self.addend = self.addend.wrapping_add(rows * self.out_stride);
+        }
+        if !self.row_scales.is_null() {
+            self.row_scales = self.row_scales.wrapping_add(rows);
+        }
+        if !self.row_offsets.is_null() {
+            self.row_offsets = self.row_offsets.wrapping_add(rows);
+        }
+    }
+}
+
+type Sums<I, const ROWS: usize, const VECTORS: usize> = [[<I as Isa>::F32; VECTORS]; ROWS];
+
+#[inline(always)]
+unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(isa: I, strip: &mut Strip) {
+    let mut sums = [[isa.zero(); VECTORS]; ROWS];
+    let mut cursor =
+        Cursor { left: strip.left, left_stride: strip.left_stride, panel: strip.panel, stride: strip.panel_stride };
+    let (mut ahead, triples) = (strip.ahead, strip.depth / 3);
+    let ahead_lines = if ahead < strip.ahead_end { strip.ahead_lines } else { 0 };
+    macro_rules! for_triples {
+        ($body:block) => {
+            for _ in 0..triples {
+                for _ in 0..ahead_lines {
+                    simd::prefetch_l2(ahead);
+                    ahead = ahead.wrapping_add(CACHE_LINE);
+                }
+                $body
+            }
+        };
+    }
+    for row in 0..ROWS {
+        for column in (0..VECTORS * I::LANES).step_by(CACHE_LINE / size_of::<f32>()) {
+            simd::prefetch(strip.out.wrapping_add(row * strip.out_stride + column));
+            if !strip.addend.is_null() {
+                simd::prefetch(strip.addend.wrapping_add(row * strip.out_stride + column));
+            }
+        }
+    }
+    // SAFETY: the steps cover `depth` values of each row, and all else stays within the tile.
+    unsafe {
+        if const { I::LANES == 16 && VECTORS > 1 && ROWS >= MIN_PAIRED_ROWS } && !strip.row_offsets.is_null() {
+            let column_offsets = read_vectors::<I, VECTORS>(isa, strip.column_offsets);
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    sums[row][vector] = isa.add(isa.splat(*strip.row_offsets.add(row)), column_offsets[vector]);
+                }
+            }
+            for_triples!({ cursor.paired_steps::<I, ROWS, VECTORS>(isa, &mut sums) });
+        } else if const { ROWS * VECTORS <= 4 } {
+            // So few sums would each wait for their last step, so three sets take turns.
+            let (mut second, mut third) = (sums, sums);
+            for_triples!({
+                cursor.step::<I, ROWS, VECTORS>(isa, &mut sums);
+                cursor.step::<I, ROWS, VECTORS>(isa, &mut second);
+                cursor.step::<I, ROWS, VECTORS>(isa, &mut third);
+            });
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    sums[row][vector] = isa.add(sums[row][vector], isa.add(second[row][vector], third[row][vector]));
+                }
+            }
+        } else {
+            for_triples!({
+                cursor.step::<I, ROWS, VECTORS>(isa, &mut sums);
+                cursor.step::<I, ROWS, VECTORS>(isa, &mut sums);
+                cursor.step::<I, ROWS, VECTORS>(isa, &mut sums);
+            });
+        }
+        for _ in 3 * triples..strip.depth {
+            cursor.step::<I, ROWS, VECTORS>(isa, &mut sums);
+        }
+        strip.ahead = ahead;
+        finish::<I, ROWS, VECTORS>(isa, &*strip, sums);
+    }
+}
+
+/// A position along the depth.
+struct Cursor {
+    left: *const f32,
+    left_stride: usize,
+    panel: *const f32,
+    stride: usize,
+}
+
+impl Cursor {
+    #[inline(always)]
+    unsafe fn step<I: Isa, const ROWS: usize, const VECTORS: usize>(
+        &mut self,
+        isa: I,
+        sums: &mut Sums<I, ROWS, VECTORS>,
+    ) {
+        // SAFETY: the caller keeps the cursor within the depth.
+        unsafe {
+            let b = read_vectors::<I, VECTORS>(isa, self.panel);
+            for row in 0..ROWS {
+                let a = isa.splat(*self.left.add(row * self.left_stride));
+                for vector in 0..VECTORS {
+                    sums[row][vector] = isa.mul_add(a, b[vector], sums[row][vector]);
+                }
+            }
+        }
+        self.advance(1);
+    }
+
+    /// Three steps for two multiplications and two additions per sum, which keeps both kinds of unit busy.
+    #[inline(always)]
+    unsafe fn paired_steps<I: Isa, const ROWS: usize, const VECTORS: usize>(
+        &mut self,
+        isa: I,
+        sums: &mut Sums<I, ROWS, VECTORS>,
+    ) {
+        // SAFETY: the caller keeps the cursor three steps within the depth.
+        unsafe {
+            let b0 = read_vectors::<I, VECTORS>(isa, self.panel);
+            let b1 = read_vectors::<I, VECTORS>(isa, self.panel.add(self.stride));
+            let b2 = read_vectors::<I, VECTORS>(isa, self.panel.add(2 * self.stride));
+            for row in 0..ROWS {
+                let a = self.left.add(row * self.left_stride);
+                let (a0, a1, a2) = (isa.splat(*a), isa.splat(*a.add(1)), isa.splat(*a.add(2)));
+                for vector in 0..VECTORS {
+                    let sum = isa.mul_add(a2, b2[vector], sums[row][vector]);
+                    sums[row][vector] = isa.mul_add(isa.add(a0, b1[vector]), isa.add(a1, b0[vector]), sum);
+                }
+            }
+        }
+        self.advance(3);
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, steps: usize) {
+        self.left = self.left.wrapping_add(steps);
+        self.panel = self.panel.wrapping_add(steps * self.stride);
+    }
+}
+
+#[inline(always)]
+unsafe fn read_vectors<I: Isa, const VECTORS: usize>(isa: I, from: *const f32) -> [I::F32; VECTORS] {
+    let mut vectors = [isa.zero(); VECTORS];
+    for vector in 0..VECTORS {
+        // SAFETY: by the caller's promise.
+        vectors[vector] = unsafe { isa.read(from.add(vector * I::LANES)) };
+    }
+    vectors
+}
+
+/// Applies the epilogue and stores the tile.
+#[inline(always)]
+unsafe fn finish<I: Isa, const ROWS: usize, const VECTORS: usize>(
+    isa: I,
+    strip: &Strip,
+    mut sums: Sums<I, ROWS, VECTORS>,
+) {
+    use crate::kernels::{lanes, math};
+
+    let Strip { out, out_stride, addend, last_lanes, .. } = *strip;
+    macro_rules! for_sums {
+        (|$row:ident, $vector:ident, $sum:ident| $body:expr) => {
+            for $row in 0..ROWS {
+                for $vector in 0..VECTORS {
+                    let $sum = &mut sums[$row][$vector];
+                    $body;
+                }
+            }
+        };
+    }
+    macro_rules! read_columns {
+        ($from:expr, $vector:expr) => {{
+            let from = $from.add($vector * I::LANES);
+            if $vector + 1 < VECTORS { isa.read(from) } else { isa.read_partial(from, last_lanes) }
+        }};
+    }
+    // SAFETY: all accesses stay within the tile's rows and columns; the scales are padded to whole vectors.
+    unsafe {
+        let mut bias = [isa.zero(); VECTORS];
+        if !strip.bias.is_null() {
+            for vector in 0..VECTORS {
+                bias[vector] = read_columns!(strip.bias, vector);
+            }
+        }
+        if const { I::LANES == 16 } && !strip.row_scales.is_null() {
+            let column_scales = read_vectors::<I, VECTORS>(isa, strip.column_scales);
+            for_sums!(|row, vector, sum| {
+                let scaled = isa.mul(*sum, isa.splat(*strip.row_scales.add(row)));
+                *sum = isa.mul_add(scaled, column_scales[vector], bias[vector]);
+            });
+        } else {
+            for_sums!(|row, vector, sum| *sum = isa.add(*sum, bias[vector]));
+        }
+        if !addend.is_null() {
+            for_sums!(|row, vector, sum| *sum = isa.add(*sum, read_columns!(addend.add(row * out_stride), vector)));
+        }
+        if let Some((low, high)) = strip.bounds {
+            for_sums!(|row, vector, sum| *sum = math::clamp(isa, *sum, low, high));
+        }
+        if last_lanes == I::LANES {
+            for_sums!(|row, vector, sum| isa.write(out.add(row * out_stride + vector * I::LANES), *sum));
+        } else {
+            for_sums!(|row, vector, sum| {
+                let count = if vector + 1 < VECTORS { I::LANES } else { last_lanes };
+                lanes::write(isa, out.add(row * out_stride + vector * I::LANES), count, *sum);
+            });
+        }
+    }
+}
