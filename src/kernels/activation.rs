@@ -29,6 +29,9 @@ pub enum Activation {
         beta: f32,
     },
     HardSwish,
+    Elu {
+        alpha: f32,
+    },
 }
 
 /// The one table of formulas: expands `$apply!(|x| formula)` for the variant at hand.
@@ -48,6 +51,7 @@ macro_rules! with_formula {
             Activation::Tanh => $apply!(|x| math::tanh($isa, x)),
             Activation::HardSigmoid { alpha, beta } => $apply!(|x| hard_sigmoid($isa, x, alpha, beta)),
             Activation::HardSwish => $apply!(|x| $isa.mul(x, hard_sigmoid($isa, x, 1.0 / 6.0, 0.5))),
+            Activation::Elu { alpha } => $apply!(|x| math::elu($isa, x, alpha)),
         }
     };
 }
@@ -82,6 +86,13 @@ impl Activation {
     pub fn apply(self, level: Level, values: &mut [f32]) {
         // SAFETY: the one row is the slice.
         unsafe { self.apply_rows(level, values.as_mut_ptr(), 1, values.len(), 0) }
+    }
+
+    /// Applies it to `input`, on the calling thread.
+    #[inline]
+    pub fn map(self, level: Level, input: &[f32], out: &mut [f32]) {
+        // SAFETY: the one row is each slice.
+        unsafe { self.map_rows(level, input[..out.len()].as_ptr(), out.as_mut_ptr(), 1, out.len(), 0) }
     }
 
     /// Applies it in place to a tile whose rows are `stride` apart.

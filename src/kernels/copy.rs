@@ -83,17 +83,24 @@ pub fn copy(shape: &[usize], element_size: usize, source: &[u8], from: Layout, t
     });
 }
 
-/// Sets every element of `target` to `element`.
-pub fn fill(target: &mut [u8], element: &[u8]) {
-    let (from, to) = (Layout { offset: 0, strides: &[0] }, Layout { offset: 0, strides: &[1] });
-    copy(&[target.len() / element.len()], element.len(), element, from, target, to);
-}
-
 /// Copies one buffer to another of the same length.
 pub fn copy_all(source: &[u8], target: &mut [u8]) {
     assert_eq!(source.len(), target.len());
     pool::for_each_rows(target, simd::CACHE_LINE, GRAIN_BYTES / simd::CACHE_LINE, |lines, part| {
         part.copy_from_slice(&source[lines.start * simd::CACHE_LINE..][..part.len()]);
+    });
+}
+
+/// Copies the elements of `walk`, whose strides are the source's and then the target's, on the calling thread.
+///
+/// # Safety
+/// They must be readable at `from` and writable at `to`, and the two must not overlap.
+pub unsafe fn copy_walk(level: Level, element_size: usize, mut walk: Walk<2>, from: *const u8, to: *mut u8) {
+    let (columns, rows, copy_plane) = (walk.pop(), walk.pop(), plane_function(element_size));
+    walk.visit(0..walk.positions(), |at| {
+        let [from_at, to_at] = at.map(|offset| offset * element_size as isize);
+        // SAFETY: by the caller's promise.
+        unsafe { copy_plane(level, from.offset(from_at), to.offset(to_at), rows, columns) };
     });
 }
 
@@ -126,6 +133,7 @@ fn plane_function(element_size: usize) -> PlaneFunction {
 
 /// # Safety
 /// The plane must be readable at `from` and writable at `to`, and the two must not overlap.
+#[inline(always)]
 unsafe fn copy_plane<T: Copy>(_: Level, from: *const u8, to: *mut u8, mut rows: Axis<2>, mut columns: Axis<2>) {
     // A loop of a few turns costs more than the scattered accesses along the other axis.
     if columns.len <= 4 && rows.len > columns.len {
@@ -159,7 +167,7 @@ unsafe fn copy_plane_of_words(level: Level, from: *const u8, to: *mut u8, rows: 
     // SAFETY: by the caller's promise.
     unsafe {
         if rows.strides[FROM] != 1 || columns.strides[TO] != 1 || columns.strides[FROM] <= 1 {
-            return copy_plane::<u32>(level, from, to, rows, columns);
+            return simd::dispatch!(level, |_isa| copy_plane::<u32>(level, from, to, rows, columns));
         }
         let (from_stride, to_stride) = (columns.strides[FROM] as usize, rows.strides[TO] as usize);
         transpose(level, from.cast(), from_stride, to.cast(), to_stride, columns.len, rows.len);

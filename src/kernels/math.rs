@@ -112,6 +112,29 @@ pub fn log<I: Isa>(isa: I, x: I::F32) -> I::F32 {
     isa.select(isa.lt(isa.zero(), x), positive, other)
 }
 
+/// `log(1 + x)`, accurate near zero too.
+#[inline(always)]
+pub fn log_1p<I: Isa>(isa: I, x: I::F32) -> I::F32 {
+    let sum = isa.add(x, isa.splat(1.0));
+    // What the addition rounded away, times the logarithm's slope.
+    let correction = isa.div(isa.sub(x, isa.sub(sum, isa.splat(1.0))), sum);
+    isa.add(log(isa, sum), isa.select(isa.is_nan(correction), isa.zero(), correction))
+}
+
+#[inline(always)]
+pub fn softplus<I: Isa>(isa: I, x: I::F32) -> I::F32 {
+    isa.add(isa.max(isa.zero(), x), log_1p(isa, exp_bounded(isa, isa.neg(isa.abs(x)))))
+}
+
+/// `alpha * (exp(x) - 1)` below zero and `x` above.
+#[inline(always)]
+pub fn elu<I: Isa>(isa: I, x: I::F32, alpha: f32) -> I::F32 {
+    // With t = tanh(x / 2), exp(x) - 1 is 2t / (1 - t), which does not cancel near zero.
+    let t = tanh(isa, isa.mul(x, isa.splat(0.5)));
+    let below = isa.div(isa.mul(t, isa.splat(2.0 * alpha)), isa.add(isa.splat(1.0), isa.abs(t)));
+    isa.select(isa.lt(x, isa.zero()), below, x)
+}
+
 #[inline(always)]
 pub fn sigmoid<I: Isa>(isa: I, x: I::F32) -> I::F32 {
     let (one, small) = (isa.splat(1.0), exp_bounded(isa, isa.neg(isa.abs(x))));
@@ -239,6 +262,8 @@ mod tests {
         check!(exp, f64::exp, |_| 2e-45);
         check!(exp_bounded, f64::exp, |_| 2e-38, inputs().iter().map(|x| -x.abs()).collect::<Vec<_>>());
         check!(log, f64::ln, |_| 0.0);
+        check!(log_1p, f64::ln_1p, |_| 0.0);
+        check!(softplus, |x: f64| x.max(0.0) + (-x.abs()).exp().ln_1p(), |_| 2e-38);
     }
 
     #[test]

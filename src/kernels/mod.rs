@@ -5,12 +5,16 @@
 //! fault of the caller and panic.
 
 pub mod activation;
+pub mod arg_reduce;
 pub mod attention;
 pub mod conv;
 pub mod copy;
 pub mod depthwise;
+pub mod elementwise;
 pub mod fold;
+pub mod gather;
 pub mod gemm;
+pub mod join;
 pub mod lanes;
 pub mod math;
 pub mod norm;

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::GRAIN_BYTES;
 use super::fold::{Fold, Max, Min, Product, Sum, SumOfSizes, SumOfSquares};
 use super::lanes::{self, for_vectors};
+use super::walk::{Axis, Walk, broadcast_strides};
 use crate::pool::{self, SharedOutput};
 use crate::simd::{self, Isa, Level};
 
@@ -76,6 +77,37 @@ pub fn reduce(reduction: Reduction, shape: &[usize], axes: &[usize], input: &[f3
         let count = (input.len() / out.len()) as f32;
         out.iter_mut().for_each(|sum| *sum /= count);
     }
+}
+
+/// Folds the `axes` of a type that has no vector path, on the calling thread.
+pub fn reduce_plain<T: Copy>(
+    shape: &[usize],
+    axes: &[usize],
+    input: &[T],
+    out: &mut [T],
+    empty: T,
+    merge: impl Fn(T, T) -> T,
+) {
+    out.fill(empty);
+    if input.is_empty() {
+        return;
+    }
+    let kept: SmallVec<[usize; 8]> =
+        (0..shape.len()).map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] }).collect();
+    let mut walk = Walk::default();
+    shape
+        .iter()
+        .zip(broadcast_strides(&kept, kept.len()))
+        .for_each(|(&len, stride)| walk.push(Axis { len, strides: [stride] }));
+    let inner = walk.pop();
+    let mut rows = input.chunks_exact(inner.len);
+    walk.visit(0..walk.positions(), |[at]| {
+        let (row, out) = (rows.next().unwrap_or_default(), &mut out[at as usize..]);
+        match inner.strides {
+            [0] => out[0] = row.iter().fold(out[0], |total, &x| merge(total, x)),
+            _ => out.iter_mut().zip(row).for_each(|(total, &x)| *total = merge(*total, x)),
+        }
+    });
 }
 
 fn empty_of<F: Fold>(_: F) -> f32 {

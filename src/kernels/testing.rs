@@ -84,7 +84,7 @@ impl Guarded {
     }
 }
 
-pub const ACTIVATIONS: [Activation; 11] = [
+pub const ACTIVATIONS: [Activation; 12] = [
     Activation::Identity,
     Activation::Relu,
     Activation::Clip { min: -0.5, max: 6.0 },
@@ -96,6 +96,7 @@ pub const ACTIVATIONS: [Activation; 11] = [
     Activation::Tanh,
     Activation::HardSigmoid { alpha: 0.2, beta: 0.5 },
     Activation::HardSwish,
+    Activation::Elu { alpha: 1.5 },
 ];
 
 /// The definition of each activation.
@@ -112,6 +113,13 @@ pub fn activate(activation: Activation, x: f64) -> f64 {
         Activation::Tanh => x.tanh(),
         Activation::HardSigmoid { alpha, beta } => (f64::from(alpha) * x + f64::from(beta)).clamp(0.0, 1.0),
         Activation::HardSwish => x * (x / 6.0 + 0.5).clamp(0.0, 1.0),
+        Activation::Elu { alpha } => {
+            if x < 0.0 {
+                f64::from(alpha) * x.exp_m1()
+            } else {
+                x
+            }
+        }
     }
 }
 

@@ -98,10 +98,10 @@ impl Block<'_> {
                 self.weigh(isa, keys, shrink);
             }
             for vector in 0..VECTORS {
-                let (blind, scale) = (isa.eq(total[vector], isa.zero()), isa.div(isa.splat(1.0), total[vector]));
+                let (defined, scale) = (isa.lt(isa.zero(), total[vector]), isa.div(isa.splat(1.0), total[vector]));
                 for row in 0..job.value_depth {
                     let at = self.sums.add(row * width + vector * I::LANES);
-                    isa.write(at, isa.select(blind, isa.splat(job.unattended), isa.mul(isa.read(at), scale)));
+                    isa.write(at, isa.select(defined, isa.mul(isa.read(at), scale), isa.splat(job.unattended)));
                 }
             }
         }
@@ -149,10 +149,11 @@ impl Block<'_> {
                     }
                 }
             }
-            let seen_by_all = job.keys_seen(self.queries.start + 1);
-            for key in seen_by_all.max(keys.start)..keys.end {
+            let Some(past) = job.causal else { return };
+            for key in job.keys_seen(self.queries.start + 1).max(keys.start)..keys.end {
+                let blind_queries = (key as isize - past) as usize - self.queries.start;
                 for vector in 0..VECTORS {
-                    let too_early = (key + 1 - seen_by_all).saturating_sub(vector * I::LANES).min(I::LANES);
+                    let too_early = blind_queries.saturating_sub(vector * I::LANES).min(I::LANES);
                     let at = self.scores.add((key - keys.start) * width + vector * I::LANES);
                     isa.write(at, isa.select(isa.first_lanes(too_early), isa.splat(f32::NEG_INFINITY), isa.read(at)));
                 }

@@ -47,8 +47,9 @@ pub struct Attention<'a> {
     pub value_depth: usize,
     pub scale: f32,
     /// With `Some(past)`, query `i` sees only the keys up to `i + past`.
-    pub causal: Option<usize>,
-    /// The output for a query that sees no key: NaN, as a plain softmax gives, or zero.
+    pub causal: Option<isize>,
+    /// The output for a query whose weights are undefined, as when it sees no key: NaN,
+    /// as a plain softmax gives, or zero.
     pub unattended: f32,
     pub query: Heads<'a>,
     pub key: Heads<'a>,
@@ -116,7 +117,7 @@ impl Attention<'_> {
 
     /// How many keys, from the first, the queries before `query_end` can see.
     fn keys_seen(&self, query_end: usize) -> usize {
-        self.causal.map_or(self.keys, |past| self.keys.min(query_end + past))
+        self.causal.map_or(self.keys, |past| self.keys.min(query_end.saturating_add_signed(past)))
     }
 
     fn check_bounds(&self, out_len: usize, out_strides: HeadStrides) {

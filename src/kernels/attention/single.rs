@@ -39,7 +39,7 @@ unsafe fn attend_query<I: Isa>(isa: I, job: &Attention, head: Head, query: usize
         }
         let out = slice::from_raw_parts_mut(head.out.add(query * head.out_stride), job.value_depth);
         let max = Max.of_slice(isa, scores);
-        if max == f32::NEG_INFINITY {
+        if !max.is_finite() {
             return out.fill(job.unattended);
         }
         let scale = 1.0 / exponentials(isa, scores, max, weights);

@@ -17,8 +17,10 @@ fn plain_row(job: &Attention, batch: usize, head: usize, query: usize) -> Vec<f6
         let added = job.mask.map_or(0.0, |mask| at(mask.values, mask.strides, head, query, key));
         (0..job.depth).map(product).sum::<f64>() * f64::from(job.scale) + added
     };
-    let scores: Vec<f64> =
-        (0..job.keys).filter(|&key| job.causal.is_none_or(|past| key <= query + past)).map(score).collect();
+    let scores: Vec<f64> = (0..job.keys)
+        .filter(|&key| job.causal.is_none_or(|past| key as isize <= query as isize + past))
+        .map(score)
+        .collect();
     let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     if max == f64::NEG_INFINITY {
         return vec![job.unattended.into(); job.value_depth];
@@ -53,7 +55,7 @@ fn any_layout_and_mask_match_a_plain_loop() {
             depth,
             value_depth,
             scale: 0.3,
-            causal: random.pick(&[None, None, Some(0), Some(keys.saturating_sub(queries))]),
+            causal: random.pick(&[None, None, Some(0), Some(keys as isize - queries as isize)]),
             unattended: random.pick(&[0.0, f32::NAN]),
             query: Heads { values: &query.0, strides: query.1 },
             key: Heads { values: &key.0, strides: key.1 },
