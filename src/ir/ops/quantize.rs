@@ -1,0 +1,171 @@
+//! Linear quantization, `real = scale * (stored - zero_point)`, in both directions.
+//!
+//! Both operators stay whole until a backend lowers them, even on constants, so that it can match them around a
+//! product and keep the weights narrow.
+
+use super::{Binary, Cast, Unary};
+use crate::check;
+use crate::error::Result;
+use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
+use crate::tensor::{DType, Dim, Overflow, Type};
+
+/// Which elements share a scale and a zero point, and so the shape of those two inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Granularity {
+    /// One pair, of rank 0.
+    Tensor,
+    /// A list with one pair for each position along this axis.
+    Axis(usize),
+    /// One pair for each run of `size` neighbours along `axis`. The last run may be shorter.
+    Blocks { axis: usize, size: usize },
+}
+
+impl Granularity {
+    fn check(self, cx: &mut Inference<'_>) -> Result<()> {
+        let x = cx.tensor(0)?;
+        let expected = match self {
+            Self::Tensor => Vec::new(),
+            Self::Axis(axis) => vec![cx.axis(x, axis)?.clone()],
+            Self::Blocks { axis, size } => {
+                check!(size > 0, InvalidModel, "expected a positive block size")?;
+                let (blocks, mut dims) = (cx.axis(x, axis)?.ceil_div(size), x.dims.clone());
+                dims[axis] = blocks;
+                dims
+            }
+        };
+        cx.same_shape("the shape of the scale", &cx.tensor(1)?.dims, &expected)?;
+        cx.same_shape("the shape of the zero point", &cx.tensor(2)?.dims, &expected)
+    }
+
+    /// Gives the data, the scale and the zero point shapes that broadcast against each other.
+    fn align(self, b: &mut Builder, inputs: &[ValueId]) -> Result<[ValueId; 3]> {
+        let (x, scale, zero_point) = (inputs[0], inputs[1], inputs[2]);
+        Ok(match self {
+            Self::Tensor => [x, scale, zero_point],
+            Self::Axis(axis) => {
+                let later: Vec<usize> = (1..b.rank(x) - axis).collect();
+                [x, b.unsqueeze(scale, &later)?, b.unsqueeze(zero_point, &later)?]
+            }
+            Self::Blocks { axis, size } if &b.dims(scale)[axis] * size == b.dims(x)[axis] => {
+                let mut dims = b.dims(scale).to_vec();
+                dims.insert(axis + 1, size.into());
+                [b.reshape(x, &dims)?, b.unsqueeze(scale, &[axis + 1])?, b.unsqueeze(zero_point, &[axis + 1])?]
+            }
+            Self::Blocks { axis, size } => {
+                let positions = b.iota(DType::I64, b.dims(x)[axis].clone())?;
+                let blocks = b.with_scalar(Binary::Div, positions, size as f64)?;
+                [x, b.gather(scale, blocks, axis)?, b.gather(zero_point, blocks, axis)?]
+            }
+        })
+    }
+}
+
+/// `saturate(round(x / scale) + zero_point)`, with halves going to the even neighbour. Inputs: the data, a scale of
+/// the same type, and a zero point of the result's type. A float result is rounded only by its conversion.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Quantize {
+    pub granularity: Granularity,
+    /// Matters only for 8-bit floats.
+    pub overflow: Overflow,
+}
+
+impl Operator for Quantize {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        let (x, stored) = (cx.float(0)?, cx.numeric(2)?.dtype);
+        cx.typed(1, x.dtype)?;
+        check!(stored != DType::Bool && stored.bits() <= 32, UnsupportedDataType, "cannot quantize to {stored}")?;
+        self.granularity.check(cx)?;
+        cx.one(stored, x.dims.clone())
+    }
+
+    fn placement(&self) -> Placement {
+        Placement::Composite
+    }
+
+    fn decompose(&self, b: &mut Builder, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
+        let (dims, stored) = (b.dims(inputs[0]).to_vec(), b.dtype(inputs[2]));
+        let [x, scale, zero_point] = self.granularity.align(b, inputs)?;
+        // Wide enough to hold every stored value exactly.
+        let exact = if stored.bits() > 16 || b.dtype(x) == DType::F64 { DType::F64 } else { DType::F32 };
+        let steps = b.div(x, scale)?;
+        let (mut steps, zero_point) = (b.cast(steps, exact)?, b.cast(zero_point, exact)?);
+        if stored.is_integer() {
+            steps = b.unary(Unary::Round, steps)?;
+        }
+        if !b.is_all_zero(zero_point) {
+            steps = b.add(steps, zero_point)?;
+        }
+        if let Some((least, greatest)) = stored.integer_range() {
+            steps = b.with_scalar(Binary::Max, steps, least as f64)?;
+            steps = b.with_scalar(Binary::Min, steps, greatest as f64)?;
+        }
+        let result = b.apply(Cast { to: stored, overflow: self.overflow }, &[steps])?;
+        Ok(vec![b.reshape(result, &dims)?])
+    }
+
+    fn folds(&self) -> bool {
+        false
+    }
+}
+
+/// `(x - zero_point) * scale`. Inputs: the data, a scale of the result's type, and a zero point of the data's type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Dequantize {
+    pub granularity: Granularity,
+}
+
+impl Operator for Dequantize {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        let (x, real) = (cx.numeric(0)?, cx.float(1)?.dtype);
+        cx.typed(2, x.dtype)?;
+        self.granularity.check(cx)?;
+        cx.one(real, x.dims.clone())
+    }
+
+    fn placement(&self) -> Placement {
+        Placement::Composite
+    }
+
+    fn decompose(&self, b: &mut Builder, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
+        let (dims, real) = (b.dims(inputs[0]).to_vec(), b.dtype(inputs[1]));
+        let [mut x, scale, mut zero_point] = self.granularity.align(b, inputs)?;
+        let wide = if real == DType::F64 { real } else { DType::F32 };
+        if !b.is_all_zero(zero_point) {
+            let exact = if b.dtype(x).bits() > 16 { DType::F64 } else { wide };
+            (x, zero_point) = (b.cast(x, exact)?, b.cast(zero_point, exact)?);
+            x = b.sub(x, zero_point)?;
+        }
+        let (steps, scale) = (b.cast(x, wide)?, b.cast(scale, wide)?);
+        let result = b.mul(steps, scale)?;
+        let result = b.cast(result, real)?;
+        Ok(vec![b.reshape(result, &dims)?])
+    }
+
+    fn folds(&self) -> bool {
+        false
+    }
+}
+
+impl Builder {
+    /// The result has the zero point's type, and saturates.
+    pub fn quantize(&mut self, x: ValueId, scale: ValueId, zero_point: ValueId, by: Granularity) -> Result<ValueId> {
+        self.apply(Quantize { granularity: by, overflow: Overflow::Saturate }, &[x, scale, zero_point])
+    }
+
+    /// The result has the scale's type.
+    pub fn dequantize(&mut self, x: ValueId, scale: ValueId, zero_point: ValueId, by: Granularity) -> Result<ValueId> {
+        self.apply(Dequantize { granularity: by }, &[x, scale, zero_point])
+    }
+
+    /// Whether `value` is a constant that holds only zeros.
+    pub fn is_all_zero(&self, value: ValueId) -> bool {
+        let numbers = self.as_constant(value).and_then(|tensor| tensor.numbers().ok());
+        numbers.is_some_and(|numbers| numbers.iter().all(|number| number.to_f64() == 0.0))
+    }
+
+    /// A tensor that holds `value` everywhere.
+    pub fn full(&mut self, dtype: DType, dims: &[Dim], value: f64) -> Result<ValueId> {
+        let value = self.scalar(dtype, value)?;
+        self.broadcast(value, dims)
+    }
+}
