@@ -9,6 +9,10 @@ const SCHEMAS: &[&str] = &["onnx.proto", "caffe2.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
+    // A host may dlclose the library while its threads run, and a reload must not revive old handles.
+    if env::var("CARGO_CFG_TARGET_OS")? == "linux" {
+        println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
+    }
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
 
     let mut compiler = protox::Compiler::new(["proto"])?;

@@ -20,6 +20,8 @@ pub use log::LevelFilter;
 pub use logging::set_log_level;
 use value::OptionValue;
 
+use crate::error::{Error, ErrorKind};
+
 /// Declares [`Options`] and [`TABLE`] from rows of `field or "alias": Type = default, in range;`.
 macro_rules! options {
     ($($(#[doc = $help:literal])+ $name:ident $(or $alias:literal)?: $type:ty = $default:expr $(, in $range:expr)?;)+) => {
@@ -130,6 +132,16 @@ pub enum OptionError {
     /// The option does not take this value.
     #[error("option {name}: expected {expected}, found {found:?}")]
     BadValue { name: String, expected: String, found: String },
+}
+
+impl From<OptionError> for Error {
+    fn from(error: OptionError) -> Self {
+        let kind = match error {
+            OptionError::UnknownName { .. } => ErrorKind::InvalidName,
+            OptionError::BadValue { .. } => ErrorKind::InvalidOption,
+        };
+        Self::new(kind, error.to_string())
+    }
 }
 
 fn keywords() -> String {

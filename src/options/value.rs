@@ -67,7 +67,7 @@ impl OptionValue for LevelFilter {
     }
 
     fn from_text(text: &str) -> Option<Self> {
-        text.parse().ok()
+        if text.eq_ignore_ascii_case("warning") { Some(Self::Warn) } else { text.parse().ok() }
     }
 
     fn to_text(&self) -> String {

@@ -1,0 +1,2 @@
+/* Lets a host that includes foxi's header of this name compile against this library. */
+#include "../onnxifi.h"

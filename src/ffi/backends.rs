@@ -1,0 +1,110 @@
+//! Entry points for backend IDs and backends.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use super::boundary::{boundary, query};
+use super::extensions::extension_list;
+use super::pointers::{answer, model, preset, property_words, required};
+use crate::onnxifi::abi::*;
+use crate::onnxifi::{Outcome, failure};
+use crate::options::LevelFilter;
+
+/// Lists the backend IDs: first the one for the Caffe2 host, then the one for standard ONNX. A two-call query.
+/// Each ID stored is a reference of its own, to be released once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxGetBackendIDs(backendIDs: *mut onnxBackendID, numBackends: Option<&mut usize>) -> onnxStatus {
+    query("onnxGetBackendIDs", |manager| {
+        let count = required(numBackends, "numBackends")?;
+        let handles = manager.available_ids()?.into_iter().map(|id| manager.acquire_id(id).into());
+        // SAFETY: the host's promise.
+        Ok(unsafe { answer(handles, backendIDs, count) })
+    })
+}
+
+/// Gives back one reference to an ID. Backends made from it keep working.
+#[unsafe(no_mangle)]
+pub extern "C" fn onnxReleaseBackendID(backendID: onnxBackendID) -> onnxStatus {
+    boundary("onnxReleaseBackendID", |manager| manager.release_id(backendID.into()))
+}
+
+/// Answers an `ONNXIFI_BACKEND_` key with a string or a `uint64_t`. A two-call query, in bytes, NUL included.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxGetBackendInfo(
+    backendID: onnxBackendID,
+    infoType: onnxBackendInfo,
+    infoValue: *mut c_void,
+    infoValueSize: Option<&mut usize>,
+) -> onnxStatus {
+    query("onnxGetBackendInfo", |manager| {
+        let id = manager.id(backendID.into())?;
+        let size = required(infoValueSize, "infoValueSize")?;
+        let bytes = id.info(infoType, &extension_list(), &manager.options()?)?;
+        // SAFETY: the host's promise.
+        Ok(unsafe { answer(bytes.into_iter(), infoValue.cast(), size) })
+    })
+}
+
+/// Says whether `onnxInitGraph` would take a model, without needing the values of its weights.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxGetBackendCompatibility(
+    backendID: onnxBackendID,
+    onnxModelSize: usize,
+    onnxModel: *const c_void,
+) -> onnxStatus {
+    boundary("onnxGetBackendCompatibility", |manager| {
+        let id = manager.id(backendID.into())?;
+        // SAFETY: the host's promise.
+        id.check_compatibility(unsafe { model(onnxModel, onnxModelSize) }?)
+    })
+}
+
+/// Makes a backend. `auxPropertiesList` is null, or pairs of key and value up to a key of 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxInitBackend(
+    backendID: onnxBackendID,
+    auxPropertiesList: *const u64,
+    backend: Option<&mut onnxBackend>,
+) -> onnxStatus {
+    boundary("onnxInitBackend", |manager| {
+        let backend = preset(backend, ptr::null_mut());
+        let id = manager.id(backendID.into())?;
+        let backend = required(backend, "backend")?;
+        // SAFETY: the host's promise.
+        let log_level = backend_properties(unsafe { property_words(auxPropertiesList) })?;
+        *backend = manager.create_backend(id, log_level)?.into();
+        Ok(())
+    })
+}
+
+/// Checks the properties and returns the log level that they ask for.
+fn backend_properties(mut next_word: impl FnMut() -> u64) -> Outcome<LevelFilter> {
+    let invalid = |what, value| failure!(ONNXIFI_STATUS_INVALID_PROPERTY, "{value} is not {what}");
+    let mut log_level = LevelFilter::Off;
+    loop {
+        match next_word() {
+            ONNXIFI_BACKEND_PROPERTY_NONE => return Ok(log_level),
+            // One way of compiling serves every target.
+            ONNXIFI_BACKEND_PROPERTY_OPTIMIZATION => match next_word() {
+                ..=ONNXIFI_OPTIMIZATION_AOT => {}
+                value => return Err(invalid("an optimization target", value)),
+            },
+            ONNXIFI_BACKEND_PROPERTY_LOG_LEVEL => {
+                log_level = match next_word() {
+                    ONNXIFI_LOG_LEVEL_DEBUG => LevelFilter::Debug,
+                    ONNXIFI_LOG_LEVEL_INFO => LevelFilter::Info,
+                    ONNXIFI_LOG_LEVEL_WARNING => LevelFilter::Warn,
+                    ONNXIFI_LOG_LEVEL_ERROR => LevelFilter::Error,
+                    value => return Err(invalid("a log level", value)),
+                }
+            }
+            key => return Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_PROPERTY, "this backend has no property {key}")),
+        }
+    }
+}
+
+/// Releases a backend. Its graphs and events keep working until they are released too.
+#[unsafe(no_mangle)]
+pub extern "C" fn onnxReleaseBackend(backend: onnxBackend) -> onnxStatus {
+    boundary("onnxReleaseBackend", |manager| manager.release_backend(backend.into()))
+}

@@ -1,0 +1,102 @@
+//! Checks the host's tensor descriptors and fences. The tag of each is read before any other field.
+
+use std::ptr;
+
+use super::pointers::{array, null_pointer, text};
+use crate::onnxifi::abi::*;
+use crate::onnxifi::{Descriptor, Failure, Handle, HostTensor, Layout, Outcome, descriptor_type, failure};
+
+/// Far above any real tensor's, and low enough that a garbage rank is refused before its shape is read.
+const MAX_RANK: u32 = 1024;
+
+pub(super) unsafe fn descriptors<'a>(
+    first: *const onnxTensorDescriptorV1,
+    count: u32,
+    argument: &str,
+) -> Outcome<Vec<Descriptor<'a>>> {
+    if first.is_null() && count > 0 {
+        return Err(null_pointer(argument));
+    }
+    let mut checked = Vec::with_capacity(count.min(1024) as usize);
+    for index in 0..count as usize {
+        let within = |Failure { status, message }| Failure { status, message: format!("{argument}[{index}]: {message}") };
+        // SAFETY: the host's promise.
+        checked.push(unsafe { descriptor(first.add(index)) }.map_err(within)?);
+    }
+    Ok(checked)
+}
+
+unsafe fn descriptor<'a>(pointer: *const onnxTensorDescriptorV1) -> Outcome<Descriptor<'a>> {
+    // SAFETY: every version of the structure starts with its tag.
+    check_tag(unsafe { pointer.cast::<i32>().read() }, ONNXIFI_TAG_TENSOR_DESCRIPTOR_V1)?;
+    // SAFETY: the host's promise, now that the layout is known.
+    let raw = unsafe { &*pointer };
+    // SAFETY: the host's promise.
+    let name = unsafe { text(raw.name, "name") }?;
+    let dtype = descriptor_type(raw.dataType)
+        .ok_or_else(|| failure!(ONNXIFI_STATUS_INVALID_DATATYPE, "{name:?} has the unknown data type {}", raw.dataType))?;
+    check_memory_type(raw.memoryType)?;
+    if raw.dimensions > MAX_RANK {
+        let rank = raw.dimensions;
+        return Err(failure!(ONNXIFI_STATUS_INVALID_SHAPE, "{name:?} has {rank} dimensions; the limit is {MAX_RANK}"));
+    }
+    // SAFETY: the host's promise.
+    let sizes = unsafe { array(raw.shape, raw.dimensions as usize, "shape") }?;
+    let layout = Layout::new(dtype, sizes)
+        .ok_or_else(|| failure!(ONNXIFI_STATUS_INVALID_SHAPE, "{name:?} has the shape {sizes:?}, too large to address"))?;
+    // SAFETY: the host's promise. Bindings write to outputs only, and check that they overlap nothing in use.
+    let tensor = unsafe { HostTensor::new(layout, usize::try_from(raw.buffer).unwrap_or(0)) };
+    Ok(Descriptor { name, is_offline: raw.isOffline != 0, tensor })
+}
+
+fn check_tag(found: i32, expected: i32) -> Outcome {
+    if found == expected {
+        return Ok(());
+    }
+    Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_TAG, "expected the tag {expected:#x}, found {found:#x}"))
+}
+
+fn check_memory_type(memory_type: onnxEnum) -> Outcome {
+    match memory_type {
+        ONNXIFI_MEMORY_TYPE_CPU => Ok(()),
+        ONNXIFI_MEMORY_TYPE_CUDA_BUFFER
+        | ONNXIFI_MEMORY_TYPE_OPENCL_BUFFER
+        | ONNXIFI_MEMORY_TYPE_OPENGLES_TEXTURE_2D
+        | ONNXIFI_MEMORY_TYPE_D3D_RESOURCE => {
+            Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_MEMORY_TYPE, "expected CPU memory, found memory type {memory_type}"))
+        }
+        _ => Err(failure!(ONNXIFI_STATUS_INVALID_MEMORY_TYPE, "memory type {memory_type} is not known")),
+    }
+}
+
+/// The event of an input fence.
+pub(super) unsafe fn input_fence(fence: *const onnxMemoryFenceV1) -> Outcome<Handle> {
+    // SAFETY: the host's promise, and the event is read only if the fence has one.
+    unsafe { check_fence(fence, "inputFence").map(|()| (*fence).event.into()) }
+}
+
+/// Where the event of an output fence goes. It is null until the run is accepted.
+pub(super) unsafe fn output_fence<'a>(fence: *mut onnxMemoryFenceV1) -> Outcome<&'a mut onnxEvent> {
+    // SAFETY: the host's promise, and the event is written only if the fence has one.
+    unsafe {
+        check_fence(fence, "outputFence")?;
+        (*fence).event = ptr::null_mut();
+        Ok(&mut (*fence).event)
+    }
+}
+
+unsafe fn check_fence(fence: *const onnxMemoryFenceV1, argument: &str) -> Outcome {
+    if fence.is_null() {
+        return Err(null_pointer(argument));
+    }
+    // SAFETY: every version of the structure starts with its tag.
+    check_tag(unsafe { fence.cast::<i32>().read() }, ONNXIFI_TAG_MEMORY_FENCE_V1)?;
+    // SAFETY: the host's promise, now that the layout is known.
+    match unsafe { (*fence).r#type } {
+        ONNXIFI_SYNCHRONIZATION_EVENT => Ok(()),
+        ONNXIFI_SYNCHRONIZATION_IMPLICIT => {
+            Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_FENCE_TYPE, "{argument}: expected an event, found an implicit fence"))
+        }
+        other => Err(failure!(ONNXIFI_STATUS_INVALID_FENCE_TYPE, "{argument}: fence type {other} is not known")),
+    }
+}

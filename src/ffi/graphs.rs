@@ -1,0 +1,143 @@
+//! Entry points that load, bind, run and release graphs.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use super::boundary::boundary;
+use super::descriptors::{descriptors, input_fence, output_fence};
+use super::pointers::{model, preset, property_words, required};
+use super::traces::trace_sink;
+use crate::onnxifi::abi::*;
+use crate::onnxifi::{Descriptors, Outcome, failure};
+
+/// Loads and compiles a model, and copies all that it needs of its arguments. Weight descriptors give the values of
+/// the graph inputs that they name. `auxPropertiesList` is null, or graph properties up to a 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxInitGraph(
+    backend: onnxBackend,
+    auxPropertiesList: *const u64,
+    onnxModelSize: usize,
+    onnxModel: *const c_void,
+    weightsCount: u32,
+    weightDescriptors: *const onnxTensorDescriptorV1,
+    graph: Option<&mut onnxGraph>,
+    maxSeqLength: u32,
+    deferredWeightReader: *mut c_void,
+) -> onnxStatus {
+    // Sizes are symbolic, so no sequence length has to be known ahead, and only a loader may look at the reader.
+    let _ = (maxSeqLength, deferredWeightReader);
+    boundary("onnxInitGraph", |manager| {
+        let graph = preset(graph, ptr::null_mut());
+        let backend = manager.backend(backend.into())?;
+        let graph = required(graph, "graph")?;
+        // SAFETY: the host's promise.
+        let (model, weights) = unsafe {
+            check_graph_properties(property_words(auxPropertiesList))?;
+            (model(onnxModel, onnxModelSize)?, descriptors(weightDescriptors, weightsCount, "weightDescriptors")?)
+        };
+        *graph = manager.add_graph(backend.load(model, &weights)?).into();
+        Ok(())
+    })
+}
+
+/// Neither known property changes anything: every graph can be traced by operator, and a model is recognized by
+/// its contents.
+fn check_graph_properties(mut next_word: impl FnMut() -> u64) -> Outcome {
+    loop {
+        match next_word() {
+            ONNXIFI_GRAPH_PROPERTY_NONE => return Ok(()),
+            ONNXIFI_GRAPH_PROPERTY_AUTO_INSTRUMENT_NODES | ONNXIFI_OPTIMIZATION_AOT => {}
+            key => return Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_PROPERTY, "graphs have no property {key}")),
+        }
+    }
+}
+
+/// Binds buffers to all of a graph's inputs and outputs, for any number of runs. Descriptors match by name or, if
+/// no name does, by position. A failure clears the binding. Runs already accepted keep their buffers.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxSetGraphIO(
+    graph: onnxGraph,
+    inputsCount: u32,
+    inputDescriptors: *const onnxTensorDescriptorV1,
+    outputsCount: u32,
+    outputDescriptors: *const onnxTensorDescriptorV1,
+) -> onnxStatus {
+    boundary("onnxSetGraphIO", |manager| {
+        let graph = manager.graph(graph.into())?;
+        // SAFETY: the host's promise.
+        graph.set_io(unsafe { both_lists(inputsCount, inputDescriptors, outputsCount, outputDescriptors) })
+    })
+}
+
+/// Runs a graph on its binding once `inputFence` is signalled, and never waits for that. Stores a new event in
+/// `outputFence`, which is signalled when the run ends.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxRunGraph(
+    graph: onnxGraph,
+    inputFence: *const onnxMemoryFenceV1,
+    outputFence: *mut onnxMemoryFenceV1,
+) -> onnxStatus {
+    boundary("onnxRunGraph", |manager| {
+        // SAFETY: the host's promise. The input is read first, since both may be the same structure.
+        let (fence, done) = unsafe { (input_fence(inputFence), output_fence(outputFence)) };
+        let graph = manager.graph(graph.into())?;
+        let (fence, done) = (fence?, done?);
+        *done = manager.add_event(graph.run_after(&*manager.event(fence)?)?).into();
+        Ok(())
+    })
+}
+
+/// Extension: binds and starts a run in one step, so that threads can share a graph. A short run computes before
+/// the call returns. `traceEvents` is null, or a list that is filled before the output event is signalled.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxSetIOAndRunGraph(
+    graph: onnxGraph,
+    inputsCount: u32,
+    inputDescriptors: *const onnxTensorDescriptorV1,
+    outputsCount: u32,
+    outputDescriptors: *const onnxTensorDescriptorV1,
+    outputFence: *mut onnxMemoryFenceV1,
+    traceEvents: *mut onnxTraceEventList,
+) -> onnxStatus {
+    boundary("onnxSetIOAndRunGraph", |manager| {
+        // SAFETY: the host's promise.
+        let (done, trace) = unsafe { (output_fence(outputFence), trace_sink(traceEvents)) };
+        let graph = manager.graph(graph.into())?;
+        let done = done?;
+        // SAFETY: the host's promise.
+        let io = unsafe { both_lists(inputsCount, inputDescriptors, outputsCount, outputDescriptors) };
+        *done = manager.add_event(graph.set_io_and_run(io, trace)?).into();
+        Ok(())
+    })
+}
+
+unsafe fn both_lists<'a>(
+    input_count: u32,
+    inputs: *const onnxTensorDescriptorV1,
+    output_count: u32,
+    outputs: *const onnxTensorDescriptorV1,
+) -> Outcome<Descriptors<'a>> {
+    // SAFETY: the host's promise.
+    unsafe {
+        let inputs = descriptors(inputs, input_count, "inputDescriptors")?;
+        // Every graph has an output, so this array is needed whatever its count.
+        required((!outputs.is_null()).then_some(()), "outputDescriptors")?;
+        Ok(Descriptors { inputs, outputs: descriptors(outputs, output_count, "outputDescriptors")? })
+    }
+}
+
+/// Releases a graph, and blocks until every run that it has accepted has ended.
+#[unsafe(no_mangle)]
+pub extern "C" fn onnxReleaseGraph(graph: onnxGraph) -> onnxStatus {
+    boundary("onnxReleaseGraph", |manager| manager.release_graph(graph.into()))
+}
+
+/// Extension: Glow reads this from a C++ request context, which this library does not have. Always
+/// `ONNXIFI_STATUS_INVALID_STATE`, upon which Caffe2 takes the batch size from its inputs.
+#[unsafe(no_mangle)]
+pub extern "C" fn onnxGetCurrentBatchSize(currentBatchSize: Option<&mut i64>) -> onnxStatus {
+    boundary("onnxGetCurrentBatchSize", |_| {
+        required(currentBatchSize, "currentBatchSize")?;
+        Err(failure!(ONNXIFI_STATUS_INVALID_STATE, "no request context holds a batch size"))
+    })
+}

@@ -1,0 +1,69 @@
+//! Our extensions that describe a graph to a host that does not parse models itself.
+
+use super::boundary::query;
+use super::descriptors::descriptors;
+use super::pointers::{answer, required};
+use crate::onnxifi::abi::*;
+use crate::onnxifi::{Graph, PortInfo};
+
+/// Extension: describes the inputs that a run must bind, in positional order. A two-call query.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxGlowGetGraphInputs(
+    graph: onnxGraph,
+    inputs: *mut onnxGlowTensorInfo,
+    count: Option<&mut usize>,
+) -> onnxStatus {
+    // SAFETY: the host's promise.
+    unsafe { list_ports("onnxGlowGetGraphInputs", graph, Graph::inputs, inputs, count) }
+}
+
+/// Extension: describes the outputs, in positional order. A two-call query.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxGlowGetGraphOutputs(
+    graph: onnxGraph,
+    outputs: *mut onnxGlowTensorInfo,
+    count: Option<&mut usize>,
+) -> onnxStatus {
+    // SAFETY: the host's promise.
+    unsafe { list_ports("onnxGlowGetGraphOutputs", graph, Graph::outputs, outputs, count) }
+}
+
+unsafe fn list_ports(
+    function: &str,
+    graph: onnxGraph,
+    ports: fn(&Graph) -> &[PortInfo],
+    buffer: *mut onnxGlowTensorInfo,
+    count: Option<&mut usize>,
+) -> onnxStatus {
+    query(function, |manager| {
+        let graph = manager.graph(graph.into())?;
+        // SAFETY: the host's promise.
+        Ok(unsafe { answer(ports(&graph).iter().map(PortInfo::for_host), buffer, required(count, "count")?) })
+    })
+}
+
+/// Extension: the shapes that the outputs have for the given inputs. For each output in positional order, `shapes`
+/// gets its rank and then its sizes. A two-call query in which `*count` is a number of `uint64_t`.
+/// The inputs' buffers may be null unless a shape depends on their values; then each call runs the model.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxGlowGetOutputShapes(
+    graph: onnxGraph,
+    inputsCount: u32,
+    inputDescriptors: *const onnxTensorDescriptorV1,
+    shapes: *mut u64,
+    count: Option<&mut usize>,
+) -> onnxStatus {
+    query("onnxGlowGetOutputShapes", |manager| {
+        let graph = manager.graph(graph.into())?;
+        let count = required(count, "count")?;
+        // SAFETY: the host's promise.
+        let inputs = unsafe { descriptors(inputDescriptors, inputsCount, "inputDescriptors") }?;
+        let mut words = Vec::new();
+        for shape in graph.output_shapes(inputs)? {
+            words.push(shape.len() as u64);
+            words.extend(shape.iter().map(|&size| size as u64));
+        }
+        // SAFETY: the host's promise.
+        Ok(unsafe { answer(words.into_iter(), shapes, count) })
+    })
+}

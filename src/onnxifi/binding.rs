@@ -1,0 +1,85 @@
+//! The host's buffers for all of a graph's inputs and outputs, checked against the model.
+
+use std::ops::Range;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::{Descriptor, HostTensor, Outcome, failure};
+use crate::backend::OperatorTime;
+use crate::error::Result;
+use crate::runtime::{Network, Sizes};
+use crate::tensor::{Input, Output};
+
+/// Enough for most models to run without allocating.
+type Few<T> = SmallVec<[T; 4]>;
+
+/// The two lists of one call.
+pub struct Descriptors<'a> {
+    pub inputs: Vec<Descriptor<'a>>,
+    pub outputs: Vec<Descriptor<'a>>,
+}
+
+pub(super) struct Binding {
+    sizes: Sizes,
+    inputs: Few<BoundInput>,
+    /// Locked for a run, since kernels may keep partial results in an output.
+    outputs: Mutex<Few<HostTensor>>,
+}
+
+struct BoundInput {
+    tensor: HostTensor,
+    /// An output shares its memory, so each run works on a copy.
+    is_overwritten: bool,
+}
+
+impl Binding {
+    /// Takes descriptors that are in the order of the network's ports.
+    pub fn new(network: &Network, Descriptors { inputs, outputs }: Descriptors<'_>) -> Outcome<Self> {
+        let sizes = network.check_inputs(inputs.iter().map(Descriptor::layout))?;
+        network.check_outputs(&sizes, outputs.iter().map(Descriptor::layout))?;
+        inputs.iter().chain(&outputs).try_for_each(Descriptor::check_usable)?;
+        let written = written_memory(&outputs)?;
+        let bind = |Descriptor { tensor, .. }| BoundInput { is_overwritten: overlaps(&written, tensor.addresses()), tensor };
+        Ok(Self {
+            sizes,
+            inputs: inputs.into_iter().map(bind).collect(),
+            outputs: Mutex::new(outputs.into_iter().map(|output| output.tensor).collect()),
+        })
+    }
+
+    pub fn is_short(&self) -> bool {
+        self.sizes.is_short()
+    }
+
+    pub fn run(&self, network: &Network, trace: Option<&mut Vec<OperatorTime>>) -> Result<()> {
+        let mut buffers = self.outputs.lock();
+        let (mut inputs, mut outputs) = (Few::new(), Few::new());
+        for BoundInput { tensor, is_overwritten } in &self.inputs {
+            let view = tensor.view()?;
+            inputs.push(if *is_overwritten { Input::Owned(view.to_tensor()?.into()) } else { Input::Borrowed(view) });
+        }
+        for buffer in buffers.iter_mut() {
+            outputs.push(Output::Borrowed(buffer.view_mut()?));
+        }
+        network.compute(&self.sizes, &inputs, &mut outputs, trace)
+    }
+}
+
+/// The addresses of the outputs, in rising order, if no two of them overlap.
+fn written_memory(outputs: &[Descriptor<'_>]) -> Outcome<Few<Range<usize>>> {
+    let mut sorted: Few<_> = outputs.iter().filter(|output| !output.tensor.addresses().is_empty()).collect();
+    sorted.sort_unstable_by_key(|output| output.tensor.addresses().start);
+    match sorted.windows(2).find(|pair| pair[0].tensor.addresses().end > pair[1].tensor.addresses().start) {
+        None => Ok(sorted.iter().map(|output| output.tensor.addresses()).collect()),
+        Some(pair) => {
+            let (first, second) = (&pair[0].name, &pair[1].name);
+            Err(failure!(ONNXIFI_STATUS_INVALID_MEMORY_LOCATION, "outputs {first:?} and {second:?} share memory"))
+        }
+    }
+}
+
+fn overlaps(sorted: &[Range<usize>], range: Range<usize>) -> bool {
+    let next = sorted.partition_point(|earlier| earlier.end <= range.start);
+    sorted.get(next).is_some_and(|next| next.start < range.end)
+}

@@ -1,0 +1,133 @@
+//! A loaded model with its current binding and its unfinished runs.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::binding::Binding;
+use super::ports::Ports;
+use super::run::{Run, Work};
+use super::{Descriptor, Descriptors, Event, Failure, Outcome, PortInfo, TraceSink, failure};
+use crate::error::Result;
+use crate::runtime::{DEFAULT_PRIORITY, Network};
+use crate::tensor::{Input, Shape};
+
+pub struct Graph {
+    network: Arc<Network>,
+    inputs: Ports,
+    outputs: Ports,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    binding: Option<Arc<Binding>>,
+    /// The output events of all runs that may not have ended.
+    runs: Vec<Arc<Event>>,
+    is_closed: bool,
+}
+
+impl Graph {
+    pub(super) fn new(network: Network) -> Self {
+        let signature = network.signature();
+        let inputs = Ports::new("input", &signature.inputs, signature);
+        let outputs = Ports::new("output", &signature.outputs, signature);
+        Self { network: Arc::new(network), inputs, outputs, state: Mutex::default() }
+    }
+
+    pub fn inputs(&self) -> &[PortInfo] {
+        &self.inputs.infos
+    }
+
+    pub fn outputs(&self) -> &[PortInfo] {
+        &self.outputs.infos
+    }
+
+    /// Replaces the binding. Descriptors that are refused, here or by the caller, clear it.
+    pub fn set_io(&self, descriptors: Outcome<Descriptors<'_>>) -> Outcome {
+        self.rebind(descriptors).map(drop)
+    }
+
+    /// Accepts a run on the current binding, to start when `fence` has fired. Returns its output event.
+    pub fn run_after(&self, fence: &Event) -> Outcome<Arc<Event>> {
+        let binding = self.state.lock().binding.clone();
+        let unbound = || failure!(ONNXIFI_STATUS_UNIDENTIFIED_NAME, "the graph's inputs and outputs are not bound");
+        let run = self.accept(binding.ok_or_else(unbound)?, None)?;
+        let done = Arc::clone(&run.done);
+        if fence.has_succeeded() { run.start()? } else { fence.fence(run) }
+        Ok(done)
+    }
+
+    /// Binds and starts a run, which no other thread's binding can come between. Returns its output event.
+    pub fn set_io_and_run(&self, descriptors: Outcome<Descriptors<'_>>, trace: Option<TraceSink>) -> Outcome<Arc<Event>> {
+        let run = self.accept(self.rebind(descriptors)?, trace)?;
+        let done = Arc::clone(&run.done);
+        run.start().map(|()| done)
+    }
+
+    /// The shape of each output for these inputs. Their buffers are read only if that takes a run.
+    pub fn output_shapes(&self, mut inputs: Vec<Descriptor<'_>>) -> Outcome<Vec<Shape>> {
+        if inputs.len() != self.inputs().len() || self.knows_a_name_in(&inputs) {
+            self.inputs.sort(&mut inputs)?;
+        }
+        let sizes = self.network.check_inputs(inputs.iter().map(Descriptor::layout))?;
+        if let Some(shapes) = self.network.output_shapes(&sizes) {
+            return Ok(shapes);
+        }
+        inputs.iter().try_for_each(Descriptor::check_usable)?;
+        self.run_for_shapes(&inputs).map_err(Failure::of_run)
+    }
+
+    /// Refuses further runs, and waits for those that were accepted.
+    pub(super) fn close(&self) {
+        let State { runs, .. } = std::mem::replace(&mut *self.state.lock(), State { is_closed: true, ..State::default() });
+        for run in runs {
+            run.wait();
+        }
+    }
+
+    fn run_for_shapes(&self, inputs: &[Descriptor<'_>]) -> Result<Vec<Shape>> {
+        let inputs = inputs.iter().map(|input| input.tensor.view().map(Input::Borrowed)).collect::<Result<Vec<_>>>()?;
+        let results = self.network.run_to_values(DEFAULT_PRIORITY, &inputs, None)?;
+        results.iter().map(|result| Ok(result.tensor()?.shape().into())).collect()
+    }
+
+    fn rebind(&self, descriptors: Outcome<Descriptors<'_>>) -> Outcome<Arc<Binding>> {
+        let binding = descriptors.and_then(|mut descriptors| {
+            self.sort(&mut descriptors)?;
+            Binding::new(&self.network, descriptors).map(Arc::new)
+        });
+        self.state.lock().binding = binding.as_ref().ok().cloned();
+        binding
+    }
+
+    /// Puts descriptors in the order of the ports. If no name is the graph's, the order given stands.
+    fn sort(&self, Descriptors { inputs, outputs }: &mut Descriptors<'_>) -> Outcome {
+        let complete = inputs.len() == self.inputs().len() && outputs.len() == self.outputs().len();
+        if complete && !self.knows_a_name_in(inputs) && !self.knows_a_name_in(outputs) {
+            return Ok(());
+        }
+        self.inputs.sort(inputs)?;
+        self.outputs.sort(outputs)
+    }
+
+    fn knows_a_name_in(&self, descriptors: &[Descriptor<'_>]) -> bool {
+        descriptors.iter().any(|given| self.inputs.has(&given.name) || self.outputs.has(&given.name))
+    }
+
+    fn accept(&self, binding: Arc<Binding>, trace: Option<TraceSink>) -> Outcome<Run> {
+        let done = Event::for_run();
+        let mut state = self.state.lock();
+        if state.is_closed {
+            return Err(failure!(ONNXIFI_STATUS_INVALID_GRAPH, "the graph is being released"));
+        }
+        // Sweeping only when the list is full, and then leaving half of it free, takes constant time per run.
+        if state.runs.len() == state.runs.capacity() {
+            state.runs.retain(|run| !run.has_fired());
+            let unfinished = state.runs.len();
+            state.runs.reserve(unfinished);
+        }
+        state.runs.push(Arc::clone(&done));
+        Ok(Run { work: Work { network: Arc::clone(&self.network), binding, trace }, done })
+    }
+}

@@ -1,0 +1,114 @@
+//! Tensors in the host's memory, as its descriptors give them.
+
+#![allow(unsafe_code, reason = "turns the host's addresses into slices")]
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::ptr;
+
+use super::{Outcome, failure};
+use crate::error::Result;
+use crate::tensor::{DType, Shape, TensorView, TensorViewMut};
+
+/// A checked `onnxTensorDescriptorV1`.
+pub struct Descriptor<'a> {
+    pub name: Cow<'a, str>,
+    /// A weight whose values come later.
+    pub is_offline: bool,
+    pub tensor: HostTensor,
+}
+
+/// A type and a shape whose size in bytes is known to be addressable.
+#[derive(Clone)]
+pub struct Layout {
+    dtype: DType,
+    shape: Shape,
+    bytes: usize,
+}
+
+impl Layout {
+    pub fn new(dtype: DType, sizes: &[u64]) -> Option<Self> {
+        let shape = sizes.iter().map(|&size| usize::try_from(size).ok()).collect::<Option<Shape>>()?;
+        let bytes = crate::tensor::element_count(&shape).ok()?.checked_mul(dtype.size())?;
+        Some(Self { dtype, shape, bytes })
+    }
+}
+
+/// A borrowed buffer, which may be missing. Nothing is read from it until a view is taken.
+pub struct HostTensor {
+    layout: Layout,
+    address: usize,
+}
+
+impl HostTensor {
+    /// # Safety
+    /// Unless it is 0, `address` starts a buffer of the layout's size that stays valid whenever a view is in use.
+    /// Only a writable buffer may be given to [`Self::view_mut`], and nothing else may use it meanwhile.
+    pub unsafe fn new(layout: Layout, address: usize) -> Self {
+        Self { layout, address }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape
+    }
+
+    pub(super) fn addresses(&self) -> Range<usize> {
+        self.address..self.address.saturating_add(self.layout.bytes)
+    }
+
+    fn is_present(&self) -> bool {
+        self.layout.bytes == 0 || (self.address != 0 && self.addresses().len() == self.layout.bytes)
+    }
+
+    /// Empty if the buffer is missing.
+    pub(super) fn bytes(&self) -> &[u8] {
+        if self.layout.bytes == 0 || !self.is_present() {
+            return &[];
+        }
+        // SAFETY: the promise made to `new`.
+        unsafe { std::slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.layout.bytes) }
+    }
+
+    pub(super) fn view(&self) -> Result<TensorView<'_>> {
+        TensorView::new(self.dtype(), self.shape(), self.bytes())
+    }
+
+    pub(super) fn view_mut(&mut self) -> Result<TensorViewMut<'_>> {
+        let bytes = if self.layout.bytes == 0 || !self.is_present() {
+            &mut []
+        } else {
+            // SAFETY: the promise made to `new`, and `&mut self` rules out another view through this tensor.
+            unsafe { std::slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.address), self.layout.bytes) }
+        };
+        TensorViewMut::new(self.dtype(), self.shape(), bytes)
+    }
+}
+
+impl Descriptor<'_> {
+    pub(super) fn layout(&self) -> (DType, &[usize]) {
+        (self.tensor.dtype(), self.tensor.shape())
+    }
+
+    pub(super) fn check_present(&self) -> Outcome {
+        if self.tensor.is_present() {
+            return Ok(());
+        }
+        let (name, address) = (&self.name, self.tensor.address);
+        Err(failure!(ONNXIFI_STATUS_INVALID_MEMORY_LOCATION, "tensor {name:?}: expected a buffer, found {address:#x}"))
+    }
+
+    /// Checks that kernels can work on the buffer where it is.
+    pub(super) fn check_usable(&self) -> Outcome {
+        self.check_present()?;
+        let (name, dtype, address) = (&self.name, self.tensor.dtype(), self.tensor.address);
+        let parts = if matches!(dtype, DType::Complex64 | DType::Complex128) { 2 } else { 1 };
+        if self.tensor.layout.bytes == 0 || address.is_multiple_of(dtype.size() / parts) {
+            return Ok(());
+        }
+        Err(failure!(ONNXIFI_STATUS_INVALID_MEMORY_LOCATION, "tensor {name:?}: {address:#x} is not aligned for {dtype}"))
+    }
+}

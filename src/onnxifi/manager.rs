@@ -1,0 +1,162 @@
+//! The one owner of everything that a host holds a handle to.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use once_cell::sync::Lazy;
+use parking_lot::{Mutex, RwLock};
+
+use super::handles::HandleTable;
+use super::{Backend, BackendId, Event, Failure, Graph, Handle, Outcome, failure};
+use crate::loader::Dialect;
+use crate::options::{self, DeviceKind, Entry, LevelFilter, Options};
+use crate::runtime::{Device, HostManager};
+
+/// Creates, validates and releases IDs, backends, graphs and events, from any thread. A lookup returns a reference
+/// of its own, so an object that another thread releases meanwhile stays alive for the call.
+pub struct GlowOnnxifiManager {
+    ids: RwLock<Vec<HeldId>>,
+    backends: HandleTable<Backend>,
+    graphs: HandleTable<Graph>,
+    events: HandleTable<Event>,
+    /// Weak, so that a HostManager ends with the last backend or graph that uses it.
+    hosts: Mutex<BTreeMap<DeviceKind, Weak<HostManager>>>,
+    /// What `onnxSetOption` has set, by keyword.
+    settings: RwLock<BTreeMap<&'static str, String>>,
+}
+
+/// An ID that hosts hold. It keeps its handle for as long as any fetch of it is unreleased.
+struct HeldId {
+    id: BackendId,
+    handle: Handle,
+    references: usize,
+}
+
+impl GlowOnnxifiManager {
+    /// The singleton. It is never dropped, so threads may still use it while the process exits.
+    pub fn get() -> &'static Self {
+        static MANAGER: Lazy<GlowOnnxifiManager> = Lazy::new(|| GlowOnnxifiManager {
+            ids: RwLock::default(),
+            backends: HandleTable::new(),
+            graphs: HandleTable::new(),
+            events: HandleTable::new(),
+            hosts: Mutex::default(),
+            settings: RwLock::default(),
+        });
+        &MANAGER
+    }
+
+    /// The options now in force: the environment, then what the host has set.
+    pub fn options(&self) -> Outcome<Options> {
+        let options = Options::from_env_and(&self.settings.read().iter().collect::<Vec<_>>())?;
+        options::set_log_level(options.log);
+        Ok(options)
+    }
+
+    pub fn set_option(&self, name: &str, value: &str) -> Outcome {
+        Options::default().set(name, value)?;
+        self.settings.write().insert(Entry::find(name)?.keyword, value.to_owned());
+        Ok(())
+    }
+
+    /// The IDs that a fetch would give, in ONNXIFI's order.
+    pub fn available_ids(&self) -> Outcome<Vec<BackendId>> {
+        let options = self.options()?;
+        Device::discover(&options)?;
+        Ok([Dialect::Caffe2Host, Dialect::Onnx].map(|dialect| BackendId { kind: options.backend, dialect }).to_vec())
+    }
+
+    /// Adds a reference to an ID.
+    pub fn acquire_id(&self, id: BackendId) -> Handle {
+        let mut ids = self.ids.write();
+        if let Some(held) = ids.iter_mut().find(|held| held.id == id) {
+            held.references += 1;
+            return held.handle;
+        }
+        let handle = Handle::fresh();
+        ids.push(HeldId { id, handle, references: 1 });
+        handle
+    }
+
+    pub fn id(&self, handle: Handle) -> Outcome<BackendId> {
+        self.ids.read().iter().find(|held| held.handle == handle).map(|held| held.id).ok_or_else(|| bad_id(handle))
+    }
+
+    pub fn release_id(&self, handle: Handle) -> Outcome {
+        let mut ids = self.ids.write();
+        ids.iter_mut().find(|held| held.handle == handle).ok_or_else(|| bad_id(handle))?.references -= 1;
+        ids.retain(|held| held.references > 0);
+        Ok(())
+    }
+
+    /// Logging is process-wide, so a backend's `log_level` can only raise it.
+    pub fn create_backend(&self, id: BackendId, log_level: LevelFilter) -> Outcome<Handle> {
+        if log_level > self.options()?.log {
+            self.set_option("log", log_level.as_str())?;
+        }
+        let host = self.host_manager(&Options { backend: id.kind, ..self.options()? })?;
+        Ok(self.backends.insert(Arc::new(Backend::new(id, host))))
+    }
+
+    pub fn backend(&self, handle: Handle) -> Outcome<Arc<Backend>> {
+        self.backends.get(handle).ok_or_else(|| bad_backend(handle))
+    }
+
+    pub fn release_backend(&self, handle: Handle) -> Outcome {
+        self.backends.remove(handle).map(drop).ok_or_else(|| bad_backend(handle))
+    }
+
+    pub fn add_graph(&self, graph: Graph) -> Handle {
+        self.graphs.insert(Arc::new(graph))
+    }
+
+    pub fn graph(&self, handle: Handle) -> Outcome<Arc<Graph>> {
+        self.graphs.get(handle).ok_or_else(|| bad_graph(handle))
+    }
+
+    /// Blocks until the graph's runs have ended.
+    pub fn release_graph(&self, handle: Handle) -> Outcome {
+        self.graphs.remove(handle).ok_or_else(|| bad_graph(handle))?.close();
+        Ok(())
+    }
+
+    pub fn add_event(&self, event: Arc<Event>) -> Handle {
+        self.events.insert(event)
+    }
+
+    pub fn event(&self, handle: Handle) -> Outcome<Arc<Event>> {
+        self.events.get(handle).ok_or_else(|| bad_event(handle))
+    }
+
+    pub fn release_event(&self, handle: Handle) -> Outcome {
+        self.events.remove(handle).ok_or_else(|| bad_event(handle))?.abandon();
+        Ok(())
+    }
+
+    /// The HostManager that all backends of a kind share. The options count only if it has to be made.
+    fn host_manager(&self, options: &Options) -> Outcome<Arc<HostManager>> {
+        let mut hosts = self.hosts.lock();
+        if let Some(host) = hosts.get(&options.backend).and_then(Weak::upgrade) {
+            return Ok(host);
+        }
+        let host = HostManager::new(options)?;
+        hosts.insert(options.backend, Arc::downgrade(&host));
+        Ok(host)
+    }
+}
+
+fn bad_id(handle: Handle) -> Failure {
+    failure!(ONNXIFI_STATUS_INVALID_ID, "{:#x} is not a live backend ID", handle.0)
+}
+
+fn bad_backend(handle: Handle) -> Failure {
+    failure!(ONNXIFI_STATUS_INVALID_BACKEND, "{:#x} is not a live backend", handle.0)
+}
+
+fn bad_graph(handle: Handle) -> Failure {
+    failure!(ONNXIFI_STATUS_INVALID_GRAPH, "{:#x} is not a live graph", handle.0)
+}
+
+fn bad_event(handle: Handle) -> Failure {
+    failure!(ONNXIFI_STATUS_INVALID_EVENT, "{:#x} is not a live event", handle.0)
+}

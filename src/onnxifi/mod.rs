@@ -1,0 +1,25 @@
+//! The objects behind ONNXIFI's handles, and the manager that owns them. `ffi` is the thin skin over this.
+
+pub mod abi;
+mod backend;
+mod binding;
+mod event;
+mod failure;
+mod graph;
+mod handles;
+mod host_tensor;
+mod info;
+mod manager;
+mod ports;
+mod run;
+
+pub(crate) use backend::{Backend, BackendId};
+pub(crate) use binding::Descriptors;
+pub(crate) use event::Event;
+pub(crate) use failure::{Failure, Outcome, failure};
+pub(crate) use graph::Graph;
+pub(crate) use handles::Handle;
+pub(crate) use host_tensor::{Descriptor, HostTensor, Layout};
+pub(crate) use manager::GlowOnnxifiManager;
+pub(crate) use ports::{PortInfo, descriptor_type};
+pub(crate) use run::TraceSink;

@@ -1,0 +1,90 @@
+//! One accepted run, on its way from its fence through the queue to its output event.
+
+use std::sync::Arc;
+
+use super::binding::Binding;
+use super::{Event, Failure, Outcome};
+use crate::runtime::{Admission, DEFAULT_PRIORITY, Job, Network, RunTrace, contain_panic};
+
+/// Receives a run's trace before its output event fires.
+pub type TraceSink = Box<dyn FnOnce(RunTrace) + Send>;
+
+pub(super) struct Run {
+    pub work: Work,
+    pub done: Arc<Event>,
+}
+
+/// What a run needs. It is dropped before the event fires, so that the host's release is the last reference to
+/// the network and the library's threads are gone when that release returns.
+pub(super) struct Work {
+    pub network: Arc<Network>,
+    pub binding: Arc<Binding>,
+    pub trace: Option<TraceSink>,
+}
+
+impl Run {
+    /// Starts a run that has no fence, or refuses it if the queue is full.
+    pub fn start(self) -> Outcome {
+        let done = Arc::clone(&self.done);
+        match self.launch(Admission::IfRoom) {
+            Ok(None) => {}
+            Ok(Some(outcome)) => _ = done.fire(outcome),
+            Err(refusal) => {
+                done.fire(Err(refusal.clone()));
+                return Err(refusal);
+            }
+        }
+        Ok(())
+    }
+
+    /// Goes on after the fence has fired with `fence`. If the run has already ended, returns its event to fire.
+    pub fn pass_fence(self, fence: &Outcome) -> Option<(Arc<Event>, Outcome)> {
+        let done = Arc::clone(&self.done);
+        let launched = fence.clone().and_then(|()| self.launch(Admission::Always));
+        Some((done, launched.unwrap_or_else(|failure| Some(Err(failure)))?))
+    }
+
+    /// Computes a short run here and returns its outcome. Queues any other.
+    fn launch(self, admission: Admission) -> Outcome<Option<Outcome>> {
+        let Self { work, done } = self;
+        if work.binding.is_short() {
+            return Ok(Some(work.compute()));
+        }
+        let host = Arc::clone(work.network.host());
+        let job = QueuedRun { work: Some(work), outcome: Ok(()), done: Arc::clone(&done) };
+        done.hold_ticket(host.submit(DEFAULT_PRIORITY, admission, Box::new(job))?);
+        Ok(None)
+    }
+}
+
+impl Work {
+    fn compute(self) -> Outcome {
+        let compute = || match self.trace {
+            None => self.binding.run(&self.network, None),
+            Some(sink) => {
+                let (result, trace) = RunTrace::record(|trace| self.binding.run(&self.network, Some(trace)));
+                sink(trace);
+                result
+            }
+        };
+        contain_panic(compute).flatten().map_err(Failure::of_run)
+    }
+}
+
+struct QueuedRun {
+    work: Option<Work>,
+    outcome: Outcome,
+    done: Arc<Event>,
+}
+
+impl Job for QueuedRun {
+    fn run(&mut self) {
+        if let Some(work) = self.work.take() {
+            self.outcome = work.compute();
+        }
+    }
+
+    fn finish(self: Box<Self>) {
+        self.done.fire(self.outcome);
+    }
+}

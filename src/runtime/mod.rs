@@ -1,0 +1,22 @@
+//! Runs compiled models on devices, for every interface.
+//!
+//! A [`HostManager`] owns the devices of one kind, a share in the thread pool and the request queue. Loading a
+//! [`ModelSource`] on it gives a [`Network`], which any number of threads may run.
+
+mod device;
+mod host_manager;
+mod network;
+mod panic;
+mod process;
+mod queue;
+mod source;
+mod specializations;
+mod trace;
+
+pub use device::Device;
+pub use host_manager::HostManager;
+pub use network::{Network, Sizes};
+pub(crate) use panic::contain_panic;
+pub use queue::{Admission, DEFAULT_PRIORITY, Job, Priority, Ticket};
+pub use source::{BorrowedWeight, ModelFile, ModelSource};
+pub use trace::{RunTrace, TraceEvent};

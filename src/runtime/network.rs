@@ -1,0 +1,162 @@
+//! A model that is loaded on a HostManager.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::device::Reservation;
+use super::specializations::Specializations;
+use super::{HostManager, Priority};
+use crate::backend::{Executable, OperatorTime, Request};
+use crate::error::{Context, Result};
+use crate::ir::{Requirement, Signature};
+use crate::loader::Loaded;
+use crate::tensor::{Bindings, DType, Input, Output, Shape, Value};
+use crate::{check, error};
+
+/// A run up to this long costs less than handing it to another thread would.
+const SHORT_RUN: Duration = Duration::from_micros(50);
+
+/// A loaded model, which any number of threads may run at once.
+pub struct Network {
+    compiled: Compiled,
+    host: Arc<HostManager>,
+}
+
+enum Compiled {
+    Once(Plan),
+    PerInput(Specializations),
+}
+
+/// A compiled graph on its device.
+pub(super) struct Plan {
+    pub signature: Signature,
+    /// What the graph needs of its inputs' sizes, beyond what the ports declare.
+    pub input_requirements: Vec<Requirement>,
+    pub executable: Box<dyn Executable>,
+    pub _memory: Reservation,
+}
+
+/// The symbolic sizes of inputs that a network has checked.
+#[derive(Clone, Debug)]
+pub struct Sizes {
+    bindings: Bindings,
+    is_short: bool,
+}
+
+impl Sizes {
+    /// Whether a run should compute on its caller, without passing through the queue.
+    pub fn is_short(&self) -> bool {
+        self.is_short
+    }
+}
+
+impl Network {
+    pub(super) fn new(host: Arc<HostManager>, loaded: Loaded) -> Result<Self> {
+        let compiled = match loaded {
+            Loaded::Ready(model) => Compiled::Once(host.compile(model)?),
+            Loaded::Template(template) => Compiled::PerInput(Specializations::new(template)),
+        };
+        Ok(Self { compiled, host })
+    }
+
+    pub fn host(&self) -> &Arc<HostManager> {
+        &self.host
+    }
+
+    pub fn signature(&self) -> &Signature {
+        match &self.compiled {
+            Compiled::Once(plan) => &plan.signature,
+            Compiled::PerInput(variants) => variants.signature(),
+        }
+    }
+
+    /// The graph as it runs, in text form; `None` for a model that is compiled anew for its inputs.
+    pub fn describe(&self) -> Option<String> {
+        self.only_plan().map(|plan| plan.executable.describe())
+    }
+
+    /// Checks the type and shape of each input, in order, before any data exists.
+    pub fn check_inputs<'a>(&self, layouts: impl Iterator<Item = (DType, &'a [usize])>) -> Result<Sizes> {
+        let mut bindings = Bindings::default();
+        for (port, (dtype, shape)) in self.signature().inputs.iter().zip(layouts) {
+            self.signature().bind_tensor(port, dtype, shape, &mut bindings).within(|| format!("input {:?}", port.name))?;
+        }
+        let mut requirements = self.only_plan().into_iter().flat_map(|plan| &plan.input_requirements);
+        requirements.try_for_each(|requirement| requirement.check(&bindings))?;
+        Ok(self.sizes(bindings))
+    }
+
+    /// Checks the buffer of each output, in order, as far as the inputs' sizes decide. The run checks the rest.
+    pub fn check_outputs<'a>(&self, sizes: &Sizes, layouts: impl Iterator<Item = (DType, &'a [usize])>) -> Result<()> {
+        let mut bindings = sizes.bindings.clone();
+        self.signature().outputs.iter().zip(layouts).try_for_each(|(port, (dtype, shape))| {
+            self.signature().bind_tensor(port, dtype, shape, &mut bindings).within(|| format!("output {:?}", port.name))
+        })
+    }
+
+    /// The shapes of all outputs, unless it takes a run to know them.
+    pub fn output_shapes(&self, sizes: &Sizes) -> Option<Vec<Shape>> {
+        let outputs = self.only_plan()?.signature.outputs.iter();
+        outputs.map(|port| sizes.bindings.shape(port.ty.dims()).ok().filter(|_| port.has_rank)).collect()
+    }
+
+    /// Checks the inputs, waits for its turn unless the run is short, and computes on this thread.
+    pub fn run<'data>(
+        &self,
+        priority: Priority,
+        inputs: &[Input<'data>],
+        outputs: &mut [Output<'data>],
+        trace: Option<&mut Vec<OperatorTime>>,
+    ) -> Result<()> {
+        let sizes = self.sizes(self.signature().bind(inputs)?);
+        let (expected, found) = (self.signature().outputs.len(), outputs.len());
+        check!(expected == found, MissingName, "expected {expected} outputs, found {found}")?;
+        let _slot = if sizes.is_short { None } else { Some(self.host.queue().turn(priority)?) };
+        self.compute(&sizes, inputs, outputs, trace)
+    }
+
+    /// [`Self::run`] with outputs that the run allocates.
+    pub fn run_to_values(
+        &self,
+        priority: Priority,
+        inputs: &[Input<'_>],
+        trace: Option<&mut Vec<OperatorTime>>,
+    ) -> Result<Vec<Value>> {
+        let mut outputs: Vec<_> = self.signature().outputs.iter().map(|_| Output::Owned(None)).collect();
+        self.run(priority, inputs, &mut outputs, trace)?;
+        let value = |output| match output {
+            Output::Owned(Some(value)) => Ok(value),
+            _ => Err(error!(Internal, "the run left an output unset")),
+        };
+        outputs.into_iter().map(value).collect()
+    }
+
+    /// Computes at once, for a caller that has checked all inputs and either has its turn or a short run.
+    pub(crate) fn compute<'data>(
+        &self,
+        sizes: &Sizes,
+        inputs: &[Input<'data>],
+        outputs: &mut [Output<'data>],
+        trace: Option<&mut Vec<OperatorTime>>,
+    ) -> Result<()> {
+        self.host.with_threads(|| match &self.compiled {
+            Compiled::Once(plan) => plan.executable.run(Request { inputs, outputs, bindings: &sizes.bindings, trace }),
+            Compiled::PerInput(variants) => {
+                let plan = variants.plan_for(inputs, &self.host)?;
+                plan.executable.run(Request { inputs, outputs, bindings: &plan.signature.bind(inputs)?, trace })
+            }
+        })
+    }
+
+    fn sizes(&self, bindings: Bindings) -> Sizes {
+        let estimate = self.only_plan().and_then(|plan| plan.executable.estimate(&bindings));
+        Sizes { bindings, is_short: estimate.is_some_and(|estimate| estimate <= SHORT_RUN) }
+    }
+
+    fn only_plan(&self) -> Option<&Plan> {
+        match &self.compiled {
+            Compiled::Once(plan) => Some(plan),
+            Compiled::PerInput(_) => None,
+        }
+    }
+}

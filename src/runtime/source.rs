@@ -1,0 +1,127 @@
+//! A model in memory that is only borrowed for the time of loading.
+//!
+//! The loaders share a model's bytes instead of copying them, and compiling normally leaves nothing that points
+//! into them. So they get the caller's own memory, and a count of references shows whether that was so. If not,
+//! the result is dropped and made again from a copy.
+
+#![allow(unsafe_code, reason = "lends borrowed memory to the loaders, and maps files")]
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use memmap2::Mmap;
+
+use crate::error;
+use crate::error::{Context, Result};
+use crate::ir::{Quantization, Signature};
+use crate::loader::{LoadOptions, Loaded, ONNXIFIModelLoader, Weight};
+use crate::tensor::{Buffer, DType, Tensor};
+
+/// A serialized model and what goes with it.
+#[derive(Clone, Debug, Default)]
+pub struct ModelSource<'a> {
+    pub bytes: &'a [u8],
+    pub weights: Vec<BorrowedWeight<'a>>,
+    pub options: LoadOptions,
+}
+
+/// The value of the graph input or initializer of this name.
+#[derive(Clone, Debug)]
+pub struct BorrowedWeight<'a> {
+    pub name: &'a str,
+    pub dtype: DType,
+    pub shape: &'a [usize],
+    /// Little-endian elements, at any alignment.
+    pub bytes: &'a [u8],
+    pub quantization: Vec<Quantization>,
+}
+
+impl<'a> ModelSource<'a> {
+    /// The model's ports, if it would load. Needs no weights.
+    pub fn check(&self) -> Result<Signature> {
+        self.lend(&|share| ONNXIFIModelLoader::check(share(self.bytes)?, &self.options))
+    }
+
+    /// Parses the model and passes it to `compile`, which must keep what it is given only in its result.
+    pub(super) fn load<T>(&self, compile: &dyn Fn(Loaded) -> Result<T>) -> Result<T> {
+        self.lend(&|share| {
+            let weight = |weight: &BorrowedWeight<'a>| {
+                let tensor = Tensor::from_bytes(weight.dtype, weight.shape, share(weight.bytes)?);
+                let tensor = tensor.within(|| format!("weight {:?}", weight.name))?;
+                Ok(Weight { name: weight.name.to_owned(), tensor, quantization: weight.quantization.clone() })
+            };
+            let weights = self.weights.iter().map(weight).collect::<Result<_>>()?;
+            compile(ONNXIFIModelLoader::parse(share(self.bytes)?, weights, &self.options)?)
+        })
+    }
+
+    fn lend<T>(&self, build: &dyn Fn(Share<'a, '_>) -> Result<T>) -> Result<T> {
+        let loans = Arc::new(());
+        let built = build(&|bytes| {
+            // SAFETY: every `Bytes` that refers to this memory holds `loans`, and is kept nowhere but in `built`,
+            // which leaves this function only if there is none.
+            let bytes = unsafe { std::slice::from_raw_parts(bytes.as_ptr(), bytes.len()) };
+            Ok(Bytes::from_owner(Loan { bytes, _count: Arc::clone(&loans) }))
+        })?;
+        if Arc::strong_count(&loans) == 1 {
+            return Ok(built);
+        }
+        drop(built);
+        log::debug!("the loaded model keeps parts of its source, so it is loaded again from a copy");
+        build(&|bytes| Ok(Bytes::from_owner(Copied(Buffer::copy_of(bytes)?))))
+    }
+}
+
+type Share<'a, 'f> = &'f dyn Fn(&'a [u8]) -> Result<Bytes>;
+
+struct Loan {
+    bytes: &'static [u8],
+    _count: Arc<()>,
+}
+
+impl AsRef<[u8]> for Loan {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes
+    }
+}
+
+struct Copied(Buffer);
+
+impl AsRef<[u8]> for Copied {
+    fn as_ref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+/// The contents of a model's file.
+pub struct ModelFile {
+    contents: Box<dyn AsRef<[u8]> + Send + Sync>,
+    options: LoadOptions,
+}
+
+impl ModelFile {
+    /// Maps a regular file and reads any other kind, such as a pipe.
+    pub fn open(path: &Path) -> Result<Self> {
+        let read = || -> std::io::Result<Box<dyn AsRef<[u8]> + Send + Sync>> {
+            let mut file = File::open(path)?;
+            if file.metadata()?.is_file() {
+                // SAFETY: the mapping lasts only while the model loads, and the file must not change meanwhile.
+                return Ok(Box::new(unsafe { Mmap::map(&file) }?));
+            }
+            let mut contents = Vec::new();
+            file.read_to_end(&mut contents)?;
+            Ok(Box::new(contents))
+        };
+        let contents = read().map_err(|cause| error!(Io, "cannot read {}: {cause}", path.display()))?;
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        Ok(Self { contents, options: LoadOptions { folder: Some(folder.to_owned()), ..LoadOptions::default() } })
+    }
+
+    /// The model, with external data in the file's folder.
+    pub fn source(&self) -> ModelSource<'_> {
+        ModelSource { bytes: (*self.contents).as_ref(), weights: Vec::new(), options: self.options.clone() }
+    }
+}

@@ -1,0 +1,57 @@
+//! The compiled variants of a model that can only be built once something about its inputs is known.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::HostManager;
+use super::network::Plan;
+use crate::error::Result;
+use crate::ir::Signature;
+use crate::loader::{Guard, Template};
+use crate::tensor::Input;
+
+pub(super) struct Specializations {
+    template: Arc<dyn Template>,
+    /// The most recently used first.
+    variants: Mutex<VecDeque<(Vec<Guard>, Arc<Plan>)>>,
+    /// Held while compiling, so that threads which miss together compile once and those which hit go on.
+    compiling: Mutex<()>,
+}
+
+impl Specializations {
+    pub fn new(template: Arc<dyn Template>) -> Self {
+        Self { template, variants: Mutex::default(), compiling: Mutex::default() }
+    }
+
+    pub fn signature(&self) -> &Signature {
+        self.template.signature()
+    }
+
+    pub fn plan_for(&self, inputs: &[Input<'_>], host: &HostManager) -> Result<Arc<Plan>> {
+        if let Some(plan) = self.find(inputs) {
+            return Ok(plan);
+        }
+        let _compiling = self.compiling.lock();
+        if let Some(plan) = self.find(inputs) {
+            return Ok(plan);
+        }
+        let (model, guards) = self.template.instantiate(inputs)?;
+        log::debug!("compiling a variant for {guards:?}");
+        // Evicting comes first, to make room on the device.
+        self.variants.lock().truncate(host.options().max_specializations.saturating_sub(1));
+        let plan = Arc::new(host.compile(model)?);
+        self.variants.lock().push_front((guards, Arc::clone(&plan)));
+        Ok(plan)
+    }
+
+    fn find(&self, inputs: &[Input<'_>]) -> Option<Arc<Plan>> {
+        let mut variants = self.variants.lock();
+        let position = variants.iter().position(|(guards, _)| guards.iter().all(|guard| guard.holds(inputs)))?;
+        let variant = variants.remove(position)?;
+        let plan = Arc::clone(&variant.1);
+        variants.push_front(variant);
+        Some(plan)
+    }
+}

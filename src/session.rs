@@ -1,0 +1,117 @@
+//! The Rust interface: load a model, then run it from any number of threads.
+//!
+//! ```
+//! use onnxifi::tensor::TensorView;
+//! use onnxifi::{Options, Session};
+//!
+//! let session = Session::from_path("c-examples/digits/digits.onnx", &Options::from_env()?)?;
+//! assert_eq!(session.inputs()[0].name, "image");
+//!
+//! let pixels = [0.5_f32; 2 * 64];
+//! let outputs = session.run(&[TensorView::from_slice(&[2, 1, 8, 8], &pixels)?])?;
+//! assert_eq!(outputs[0].shape(), [2, 10]);
+//! let probabilities: &[f32] = outputs[0].as_slice()?;
+//! # assert!((probabilities.iter().sum::<f32>() - 2.0).abs() < 1e-5);
+//! # Ok::<(), onnxifi::Error>(())
+//! ```
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::backend::OperatorTime;
+use crate::error::{Context, Result};
+use crate::ir::{Port, Signature};
+use crate::options::{self, LevelFilter, Options};
+use crate::runtime::{DEFAULT_PRIORITY, HostManager, ModelFile, ModelSource, Network, Priority, contain_panic};
+use crate::tensor::{Input, Output, Tensor, TensorView, Value};
+
+/// A compiled model. Clones share it, and the threads that it uses end with the last of them.
+///
+/// Inputs and outputs go by position, in the order of [`Self::inputs`] and [`Self::outputs`]. A run computes on
+/// the calling thread and the pool.
+#[derive(Clone)]
+pub struct Session {
+    network: Arc<Network>,
+    priority: Priority,
+}
+
+impl Session {
+    /// Loads an ONNX file. External data is read from its folder. No file is needed afterwards.
+    pub fn from_path(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        let (path, file) = (path.as_ref(), ModelFile::open(path.as_ref())?);
+        Self::on_host(&open_host(options)?, &file.source()).within(|| path.display())
+    }
+
+    /// Loads a serialized ONNX model that has no external data.
+    pub fn from_bytes(bytes: &[u8], options: &Options) -> Result<Self> {
+        Self::from_source(&ModelSource { bytes, ..ModelSource::default() }, options)
+    }
+
+    /// Loads a model with weights beside it, a folder for external data, or in another dialect.
+    pub fn from_source(source: &ModelSource<'_>, options: &Options) -> Result<Self> {
+        Self::on_host(&open_host(options)?, source)
+    }
+
+    /// Loads a model on a HostManager whose devices and queue other sessions may share.
+    pub fn on_host(host: &Arc<HostManager>, source: &ModelSource<'_>) -> Result<Self> {
+        let network = contain_panic(|| host.add_network(source))??;
+        Ok(Self { network: Arc::new(network), priority: DEFAULT_PRIORITY })
+    }
+
+    /// The same model, with runs that wait at this priority. The smallest value goes first; the default is 0.
+    #[must_use]
+    pub fn with_priority(&self, priority: Priority) -> Self {
+        Self { network: Arc::clone(&self.network), priority }
+    }
+
+    /// The inputs that a run takes. Weights are not among them.
+    pub fn inputs(&self) -> &[Port] {
+        &self.signature().inputs
+    }
+
+    /// The outputs that a run gives.
+    pub fn outputs(&self) -> &[Port] {
+        &self.signature().outputs
+    }
+
+    /// The ports together with the names of their symbolic sizes.
+    pub fn signature(&self) -> &Signature {
+        self.network.signature()
+    }
+
+    /// The graph as it runs, in text form; `None` for a model that is compiled anew for its inputs.
+    pub fn describe(&self) -> Option<String> {
+        self.network.describe()
+    }
+
+    /// Runs a model whose inputs and outputs are all tensors.
+    pub fn run(&self, inputs: &[TensorView<'_>]) -> Result<Vec<Tensor>> {
+        let inputs: Vec<_> = inputs.iter().copied().map(Input::Borrowed).collect();
+        self.run_values(&inputs)?.iter().map(|output| output.tensor().cloned()).collect()
+    }
+
+    /// Runs on any values: borrowed or owned tensors, strings, sequences and empty optionals.
+    pub fn run_values(&self, inputs: &[Input<'_>]) -> Result<Vec<Value>> {
+        contain_panic(|| self.network.run_to_values(self.priority, inputs, None))?
+    }
+
+    /// Runs and writes each [`Output::Borrowed`] in place. Its type and shape must be exactly the result's.
+    pub fn run_into<'data>(&self, inputs: &[Input<'data>], outputs: &mut [Output<'data>]) -> Result<()> {
+        contain_panic(|| self.network.run(self.priority, inputs, outputs, None))?
+    }
+
+    /// Runs once and returns the time of each operator, in the order in which they ran.
+    pub fn profile(&self, inputs: &[Input<'_>]) -> Result<Vec<OperatorTime>> {
+        let mut times = Vec::new();
+        contain_panic(|| self.network.run_to_values(self.priority, inputs, Some(&mut times)))??;
+        Ok(times)
+    }
+}
+
+fn open_host(options: &Options) -> Result<Arc<HostManager>> {
+    // The default must not silence what another session has asked for.
+    if options.log != LevelFilter::Off {
+        options::set_log_level(options.log);
+    }
+    HostManager::new(options)
+}
