@@ -7,6 +7,7 @@ pub mod kernels;
 pub mod loader;
 pub mod opt;
 pub mod options;
+pub mod plan;
 pub mod pool;
 pub mod simd;
 pub mod tensor;

@@ -13,7 +13,7 @@ pub struct Interpreter;
 
 impl Backend for Interpreter {
     fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Interpreted(opt::lower(graph, &|_, _| false)?)))
+        Ok(Box::new(Interpreted(opt::lower(graph, &|_, _| false)?.detached()?)))
     }
 }
 
@@ -32,7 +32,7 @@ impl Executable for Interpreted {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.0.values().filter_map(|value| self.0.as_constant(value)).map(|tensor| tensor.bytes().len()).sum()
+        self.0.weight_bytes()
     }
 
     fn describe(&self) -> String {
@@ -91,9 +91,13 @@ fn interpret(
             begin_stage(bindings)?;
         }
         if let Some(trace) = &mut trace {
-            let work = graph.node_work(node).evaluate(bindings).unwrap_or(0) as u64;
-            let (name, origin) = (node.op.name().into(), node.origin.clone());
-            trace.push(OperatorTime { name, origin, start, duration: start.elapsed(), work });
+            trace.push(OperatorTime::since(
+                start,
+                &node.op.name().into(),
+                &node.origin,
+                &graph.node_work(node),
+                bindings,
+            ));
         }
     }
     Ok(graph.outputs().iter().map(|output| values[output.index()].clone()).collect())

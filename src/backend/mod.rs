@@ -3,6 +3,7 @@
 //! A [`Backend`] takes a graph as a loader built it, optimizes it for its device and gives an [`Executable`], which
 //! any number of threads may run at once.
 
+pub mod cpu;
 pub mod interpreter;
 
 use std::sync::Arc;
@@ -11,11 +12,15 @@ use std::time::{Duration, Instant};
 use crate::error::Result;
 use crate::ir::{Graph, Node};
 use crate::options::{DeviceKind, Options};
-use crate::tensor::{Bindings, Input, Output};
+use crate::tensor::{Bindings, Dim, Input, Output};
 
 /// Opens a device of this kind.
-pub fn open(_kind: DeviceKind, _options: &Options) -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(interpreter::Interpreter))
+pub fn open(kind: DeviceKind, _options: &Options) -> Result<Arc<dyn Backend>> {
+    match kind {
+        DeviceKind::Cpu => Ok(Arc::new(cpu::Cpu)),
+        DeviceKind::Interpreter => Ok(Arc::new(interpreter::Interpreter)),
+        DeviceKind::OpenCl | DeviceKind::Cuda => Err(crate::error!(DeviceUnavailable, "no {kind} device was found")),
+    }
 }
 
 /// One device's compiler.
@@ -66,4 +71,12 @@ pub struct OperatorTime {
     pub duration: Duration,
     /// Arithmetic operations, a multiply-add counting as two.
     pub work: u64,
+}
+
+impl OperatorTime {
+    /// The entry for an operator that began at `start` and has just ended.
+    fn since(start: Instant, name: &Arc<str>, origin: &Arc<str>, work: &Dim, bindings: &Bindings) -> Self {
+        let (duration, work) = (start.elapsed(), bindings.size(work).unwrap_or(0) as u64);
+        Self { name: name.clone(), origin: origin.clone(), start, duration, work }
+    }
 }

@@ -181,6 +181,33 @@ impl Graph {
         node.op.work(&self.types(&node.inputs), &self.types(&node.outputs))
     }
 
+    /// The size of the constants, here and in regions.
+    pub fn weight_bytes(&self) -> usize {
+        let own = self.values().filter_map(|value| self.as_constant(value)).map(|tensor| tensor.bytes().len());
+        own.chain(self.nodes.iter().flat_map(|node| node.op.regions()).map(|region| region.weight_bytes())).sum()
+    }
+
+    /// The same graph with constants that hold nothing of a model's bytes.
+    pub fn detached(mut self) -> Result<Self> {
+        for (_, source) in &mut self.values {
+            if let Source::Constant(tensor) = source {
+                *tensor = tensor.detached()?;
+            }
+        }
+        for node in self.nodes.iter_mut().filter(|node| !node.op.regions().is_empty()) {
+            let regions = node.op.regions().iter().map(|region| Self::clone(region).detached().map(Region::from));
+            node.op = node.op.with_regions(regions.collect::<Result<_>>()?)?;
+        }
+        Ok(self)
+    }
+
+    /// A stand-in that has this graph's types and symbols, and nothing to run.
+    #[must_use]
+    pub fn interface(&self) -> Self {
+        let values = self.values.iter().map(|(ty, _)| (ty.clone(), Source::Input(0))).collect();
+        Self { nodes: Vec::new(), values, requirements: Vec::new(), ..self.clone() }.prune()
+    }
+
     /// Drops what no output needs and renumbers the rest. Nodes that bind symbols stay, since sizes depend on them.
     pub(super) fn prune(self) -> Self {
         let mut live = vec![false; self.values.len()];

@@ -80,6 +80,11 @@ impl Output<'_> {
         check!(shape == given_shape, MismatchingShape, "the result has shape {shape:?}, its buffer {given_shape:?}")
     }
 
+    /// The result that a run allocated.
+    pub fn into_value(self) -> Option<Value> {
+        if let Self::Owned(value) = self { value } else { None }
+    }
+
     /// Delivers a finished result from host memory.
     pub fn store(&mut self, value: Value) -> Result<()> {
         match self {

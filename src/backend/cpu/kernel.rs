@@ -1,0 +1,137 @@
+//! The contract between a node and the kernel that runs it.
+
+use std::any::{Any, TypeId};
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::ir::{Graph, Node, Operator};
+use crate::plan::NOMINAL_SIZE;
+use crate::tensor::{Bindings, DType, Dim, Shape, Tensor, TensorView, TensorViewMut};
+
+/// One node in one run. Shapes satisfy the node's type rule, and at least one output has elements.
+pub struct Call<'a, 'memory> {
+    /// An input that the kernel has [absorbed](Site::absorb) has its shape here but no bytes.
+    pub inputs: &'a [TensorView<'a>],
+    /// These hold stale data, and never overlap the inputs.
+    pub outputs: &'a mut [TensorViewMut<'memory>],
+    pub bindings: &'a Bindings,
+}
+
+type Run = dyn Fn(Call<'_, '_>) -> Result<()> + Send + Sync;
+
+/// A node made ready to run, with its weights packed.
+pub struct Kernel {
+    pub(super) run: Box<Run>,
+    /// Follows the operator's name in traces.
+    pub(super) variant: Option<&'static str>,
+}
+
+impl Kernel {
+    pub fn new(run: impl Fn(Call<'_, '_>) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { run: Box::new(run), variant: None }
+    }
+
+    /// Names the algorithm, where an operator has several.
+    #[must_use]
+    pub fn named(self, variant: &'static str) -> Self {
+        Self { variant: Some(variant), ..self }
+    }
+}
+
+/// One row of the kernel table.
+pub struct Binding {
+    /// Cheap, and asked more than once. Nodes that bind symbols or have regions are never offered.
+    pub accepts: fn(&Site<'_>) -> bool,
+    pub prepare: fn(&Site<'_>) -> Result<Kernel>,
+}
+
+/// A constant's storage and shape, the type it was packed into, and the parameters of that packing.
+type PackingKey = (usize, Shape, TypeId, String);
+
+/// The packed weights of one model, so that nodes that share a weight share its packed form.
+#[derive(Default)]
+pub struct Packings {
+    packed: RefCell<HashMap<PackingKey, Arc<dyn Any + Send + Sync>>>,
+}
+
+/// A node that is looking for a kernel.
+pub struct Site<'a> {
+    pub graph: &'a Graph,
+    pub node: &'a Node,
+    packings: &'a Packings,
+    absorbed: Vec<Cell<bool>>,
+}
+
+impl<'a> Site<'a> {
+    pub(super) fn new(graph: &'a Graph, node: &'a Node, packings: &'a Packings) -> Self {
+        Self { graph, node, packings, absorbed: vec![Cell::new(false); node.inputs.len()] }
+    }
+
+    pub fn op<T: Operator>(&self) -> Option<&'a T> {
+        self.node.op()
+    }
+
+    /// The operator, for a `prepare` whose `accepts` has seen that it is a `T`.
+    pub fn accepted<T: Operator>(&self) -> &'a T {
+        self.op().expect("the binding accepted this operator")
+    }
+
+    /// Whether the node is a `T` with a float32 result.
+    pub fn is_f32<T: Operator>(&self) -> bool {
+        self.op::<T>().is_some() && self.output_dtype() == DType::F32
+    }
+
+    pub fn dtype(&self, input: usize) -> DType {
+        self.graph.dtype(self.node.inputs[input])
+    }
+
+    pub fn dims(&self, input: usize) -> &'a [Dim] {
+        self.graph.dims(self.node.inputs[input])
+    }
+
+    pub fn output_dtype(&self) -> DType {
+        self.graph.dtype(self.node.output())
+    }
+
+    pub fn output_dims(&self) -> &'a [Dim] {
+        self.graph.dims(self.node.output())
+    }
+
+    /// A size for choosing an algorithm: exact if it is fixed, else a guess.
+    pub fn nominal(&self, dim: &Dim) -> usize {
+        Bindings::uniform(self.graph.symbol_count(), NOMINAL_SIZE).size(dim).unwrap_or(0)
+    }
+
+    pub fn constant(&self, input: usize) -> Option<&'a Tensor> {
+        self.graph.as_constant(self.node.inputs[input])
+    }
+
+    /// Gives a constant input, if it is one, on the promise that the kernel keeps what it needs of it. The original
+    /// is dropped after compiling. The kernel must not keep the tensor itself unless it is [`Tensor::detached`].
+    pub fn absorb(&self, input: usize) -> Option<&'a Tensor> {
+        self.constant(input).inspect(|_| self.absorbed[input].set(true))
+    }
+
+    /// Absorbs a constant input and packs it, unless another node has done so with equal `parameters`.
+    pub fn pack<T: Any + Send + Sync>(
+        &self,
+        input: usize,
+        parameters: impl std::fmt::Debug,
+        pack: impl FnOnce(&Tensor) -> Result<T>,
+    ) -> Result<Option<Arc<T>>> {
+        let Some(tensor) = self.absorb(input) else { return Ok(None) };
+        let key = (tensor.storage_id(), tensor.shape().into(), TypeId::of::<T>(), format!("{parameters:?}"));
+        if let Some(known) = self.packings.packed.borrow().get(&key) {
+            return Ok(known.clone().downcast().ok());
+        }
+        let packed = Arc::new(pack(tensor)?);
+        self.packings.packed.borrow_mut().insert(key, packed.clone());
+        Ok(Some(packed))
+    }
+
+    pub(super) fn has_absorbed(&self, input: usize) -> bool {
+        self.absorbed[input].get()
+    }
+}

@@ -1,0 +1,175 @@
+//! A graph compiled for the CPU: its plan, its kernels and the constants that they still read.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::bind;
+use super::kernel::{Kernel, Packings, Site};
+use super::workspace::Workspace;
+use crate::backend::{Executable, Request};
+use crate::error::{Context, Result};
+use crate::ir::{Graph, Node, Operator, Region, RunRegions, ValueId};
+use crate::plan::{Place, Plan};
+use crate::tensor::{Bindings, Dim, Dims, Input, Output, Symbol, Tensor, Type, Value};
+
+/// Rough rates for telling short runs from long ones.
+const KERNEL_OPERATIONS_PER_NANOSECOND: i64 = 20;
+const REFERENCE_SLOWDOWN: i64 = 400;
+const NANOSECONDS_PER_STEP: i64 = 50;
+
+/// How one step computes.
+pub(super) enum Method {
+    Kernel(Kernel),
+    Reference { op: Arc<dyn Operator>, output_types: Vec<Type>, regions: Regions },
+}
+
+pub(super) struct Action {
+    pub method: Method,
+    pub name: Arc<str>,
+    pub origin: Arc<str>,
+    pub work: Dim,
+}
+
+pub(super) struct Program {
+    pub plan: Plan,
+    /// One for each step of the plan.
+    pub actions: Vec<Action>,
+    /// By value; `None` for what is no constant or is read only in packed form.
+    pub constants: Vec<Option<Tensor>>,
+    /// Those that no run is using.
+    pub workspaces: Mutex<Vec<Workspace>>,
+    input_dims: Vec<Dims>,
+    input_symbols: Vec<Symbol>,
+    /// In kernel operations; `None` with regions, whose cost depends on data.
+    cost: Option<Dim>,
+    weight_bytes: usize,
+    text: String,
+}
+
+impl Program {
+    pub fn compile(graph: &Graph, packings: &Packings) -> Result<Self> {
+        let bindings: Vec<_> = graph.nodes().iter().map(|node| bind::find(graph, node)).collect();
+        let plan = Plan::new(graph, &|node| bindings[node].is_some());
+        let mut constants = Constants { graph, kept: vec![None; graph.value_count()], by_storage: HashMap::new() };
+
+        let mut actions = Vec::new();
+        for step in &plan.steps {
+            let node = &graph.nodes()[step.node];
+            let site = Site::new(graph, node, packings);
+            let method = match bindings[step.node] {
+                Some(binding) => (binding.prepare)(&site).map(Method::Kernel),
+                None => Method::reference(graph, node, packings),
+            };
+            actions.push(Action::new(graph, node, method.within(|| &node.origin)?));
+            for (_, operand) in step.inputs.iter().enumerate().filter(|&(input, _)| !site.has_absorbed(input)) {
+                constants.keep(operand.place)?;
+            }
+        }
+        plan.outputs.iter().try_for_each(|operand| constants.keep(operand.place))?;
+
+        let mut text = graph.to_string();
+        for action in actions.iter().filter(|action| matches!(action.method, Method::Reference { .. })) {
+            let _ = writeln!(text, "# no kernel: {} from {}", action.name, action.origin);
+        }
+        Ok(Self {
+            cost: actions.iter().map(Action::cost).sum(),
+            constants: constants.kept,
+            workspaces: Mutex::default(),
+            input_dims: graph.inputs().iter().map(|&input| graph.dims(input).to_vec()).collect(),
+            input_symbols: graph.input_symbols().to_vec(),
+            weight_bytes: graph.weight_bytes(),
+            plan,
+            actions,
+            text,
+        })
+    }
+}
+
+/// Copies the constants that runs read out of the model's bytes, each storage once.
+struct Constants<'a> {
+    graph: &'a Graph,
+    kept: Vec<Option<Tensor>>,
+    by_storage: HashMap<usize, ValueId>,
+}
+
+impl Constants<'_> {
+    fn keep(&mut self, place: Place) -> Result<()> {
+        let Place::Constant(value) = place else { return Ok(()) };
+        let Some(tensor) = self.graph.as_constant(value) else { return Ok(()) };
+        let first = *self.by_storage.entry(tensor.storage_id()).or_insert(value);
+        self.kept[value.index()] = Some(self.kept[first.index()].clone().map_or_else(|| tensor.detached(), Ok)?);
+        Ok(())
+    }
+}
+
+impl Method {
+    fn reference(graph: &Graph, node: &Node, packings: &Packings) -> Result<Self> {
+        let regions = node.op.regions();
+        let compiled = regions.iter().map(|region| Program::compile(region, packings)).collect::<Result<_>>()?;
+        // The operator now needs only its regions' types, and must not keep their unpacked weights alive.
+        let interfaces = || regions.iter().map(|region| Region::from(region.interface())).collect();
+        let op = if regions.is_empty() { node.op.clone() } else { node.op.with_regions(interfaces())? };
+        let output_types = graph.types(&node.outputs).into_iter().cloned().collect();
+        Ok(Self::Reference { op, output_types, regions: Regions(compiled) })
+    }
+}
+
+impl Action {
+    fn new(graph: &Graph, node: &Node, method: Method) -> Self {
+        let variant = match &method {
+            Method::Kernel(kernel) => kernel.variant,
+            Method::Reference { .. } => Some("reference"),
+        };
+        let name = variant.map_or_else(|| node.op.name(), |variant| format!("{} ({variant})", node.op.name()));
+        Self { method, name: name.into(), origin: node.origin.clone(), work: graph.node_work(node) }
+    }
+
+    fn cost(&self) -> Option<Dim> {
+        let overhead = NANOSECONDS_PER_STEP * KERNEL_OPERATIONS_PER_NANOSECOND;
+        match &self.method {
+            Method::Kernel(_) => Some(&self.work + overhead),
+            Method::Reference { regions, .. } => {
+                regions.0.is_empty().then(|| &self.work * REFERENCE_SLOWDOWN + overhead)
+            }
+        }
+    }
+}
+
+impl Executable for Program {
+    fn run(&self, request: Request<'_, '_>) -> Result<()> {
+        self.execute(request.inputs, request.outputs, &mut request.bindings.clone(), request.trace)
+    }
+
+    fn estimate(&self, bindings: &Bindings) -> Option<Duration> {
+        let operations = self.cost.as_ref()?.evaluate(bindings)?;
+        Some(Duration::from_nanos((operations / KERNEL_OPERATIONS_PER_NANOSECOND).try_into().ok()?))
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.weight_bytes
+    }
+
+    fn describe(&self) -> String {
+        self.text.clone()
+    }
+}
+
+/// The compiled regions of one node.
+pub(super) struct Regions(Vec<Program>);
+
+impl RunRegions for Regions {
+    fn run(&self, region: usize, inputs: &[Value], bindings: &mut Bindings) -> Result<Vec<Value>> {
+        let program = &self.0[region];
+        let inputs: Vec<Input<'_>> = inputs.iter().cloned().map(Input::Owned).collect();
+        for (dims, input) in program.input_dims.iter().zip(&inputs) {
+            bindings.bind_shape(&program.input_symbols, dims, input.layout().map_or(&[], |(_, shape)| shape));
+        }
+        let mut outputs: Vec<Output<'_>> = program.plan.outputs.iter().map(|_| Output::Owned(None)).collect();
+        program.execute(&inputs, &mut outputs, bindings, None)?;
+        Ok(outputs.into_iter().filter_map(Output::into_value).collect())
+    }
+}

@@ -1,0 +1,80 @@
+//! The memory of one run in flight. It is kept for the next run.
+
+use crate::error::Result;
+use crate::plan::Plan;
+use crate::tensor::{Bindings, Buffer, Shape, Value};
+
+/// A growable buffer for intermediate results.
+#[derive(Default)]
+pub(super) struct Slot {
+    buffer: Buffer,
+    start: usize,
+}
+
+impl Slot {
+    /// Makes room for `bytes`. The contents are lost if it has to grow.
+    #[inline]
+    pub fn reserve(&mut self, index: usize, bytes: usize) -> Result<()> {
+        if self.buffer.len() - self.start >= bytes { Ok(()) } else { self.grow(index, bytes) }
+    }
+
+    #[cold]
+    fn grow(&mut self, index: usize, bytes: usize) -> Result<()> {
+        // A slot that grows twice is likely to go on, as a decoder's cache does.
+        let headroom = if self.buffer.is_empty() { 0 } else { bytes / 2 };
+        // Large buffers start on a page, and a kernel's input and output would then fight over the same cache sets.
+        let start = index * 7 % 32 * 128;
+        *self = Self::default();
+        *self = Self { buffer: Buffer::zeroed(start + bytes + headroom)?, start };
+        Ok(())
+    }
+
+    #[inline]
+    pub fn bytes(&self, len: usize) -> &[u8] {
+        &self.buffer.bytes()[self.start..][..len]
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self, len: usize) -> &mut [u8] {
+        &mut self.buffer.bytes_mut()[self.start..][..len]
+    }
+}
+
+pub(super) struct Workspace {
+    pub slots: Vec<Slot>,
+    pub owned: Vec<Value>,
+    pub shapes: Vec<Shape>,
+    /// For each graph output that the run must allocate, its memory once a kernel has written it.
+    pub results: Vec<Buffer>,
+    /// The sizes for which stage 0 has been checked and evaluated.
+    prepared_for: Option<Bindings>,
+}
+
+impl Workspace {
+    pub fn new(plan: &Plan) -> Self {
+        Self {
+            slots: std::iter::repeat_with(Slot::default).take(plan.slot_count).collect(),
+            owned: vec![Value::None; plan.owned_count],
+            shapes: vec![Shape::new(); plan.shape_count],
+            results: std::iter::repeat_with(Buffer::default).take(plan.outputs.len()).collect(),
+            prepared_for: None,
+        }
+    }
+
+    /// Enters stage 0, which costs one comparison if the last run had the same sizes.
+    pub fn prepare(&mut self, plan: &Plan, bindings: &Bindings) -> Result<()> {
+        if self.prepared_for.as_ref() != Some(bindings) {
+            self.prepared_for = None;
+            plan.begin_stage(0, bindings, &mut self.shapes)?;
+            plan.slot_bytes(&self.shapes).try_for_each(|(slot, bytes)| self.slots[slot].reserve(slot, bytes))?;
+            self.prepared_for = Some(bindings.clone());
+        }
+        Ok(())
+    }
+
+    /// Drops what belongs to the run that has ended.
+    pub fn clear(&mut self) {
+        self.owned.fill(Value::None);
+        self.results.fill_with(Buffer::default);
+    }
+}
