@@ -68,6 +68,10 @@ impl Builder {
         self.origin = origin.into();
     }
 
+    pub fn origin(&self) -> &Arc<str> {
+        &self.origin
+    }
+
     /// A symbol for a size that an operator will bind.
     pub fn new_size(&mut self) -> Symbol {
         Symbol::size(self.next_symbol.replace(self.next_symbol.get() + 1))

@@ -1,14 +1,23 @@
 //! Turns a model's bytes into a graph. Protobuf types do not leave this module.
 
+pub mod layers;
+mod onnx;
+
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::error;
 use crate::error::Result;
 use crate::ir::{Graph, Quantization, Signature};
 use crate::tensor::{Input, Shape, Tensor, Value};
+
+/// The versions of the ONNX file format that can be read.
+pub const IR_VERSIONS: RangeInclusive<i64> = 1..=14;
+
+/// The ONNX domains that have importers, each with the newest version whose operators they know.
+pub const OPSETS: &[(&str, i64)] = &[("ai.onnx", 29), ("ai.onnx.ml", 5), ("com.microsoft", 1)];
 
 /// The dialects of model that hosts hand over.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,12 +94,14 @@ pub struct ONNXIFIModelLoader;
 impl ONNXIFIModelLoader {
     /// Builds the model's graph. Its constants may share `model`'s bytes.
     pub fn parse(model: Bytes, weights: Vec<Weight>, options: &LoadOptions) -> Result<Loaded> {
-        let _ = (model, weights, options);
-        Err(error!(UnsupportedVersion, "no format can be read yet"))
+        onnx::load(onnx::decode(model)?, weights, options)
     }
 
     /// Whether [`Self::parse`] would accept the model, judged without the values of weights that arrive beside it.
-    pub fn check(model: Bytes, options: &LoadOptions) -> Result<()> {
-        Self::parse(model, Vec::new(), options).map(drop)
+    pub fn check(model: Bytes, options: &LoadOptions) -> Result<Signature> {
+        Ok(match Self::parse(model, Vec::new(), options)? {
+            Loaded::Ready(model) => model.signature,
+            Loaded::Template(template) => template.signature().clone(),
+        })
     }
 }

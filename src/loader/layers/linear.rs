@@ -1,0 +1,40 @@
+//! The general matrix product.
+
+use crate::check;
+use crate::error::Result;
+use crate::ir::ops::Binary;
+use crate::ir::{Builder, ValueId};
+use crate::tensor::DType;
+
+/// `alpha * A B + beta * C`, with either matrix transposed.
+#[derive(Clone, Copy, Debug)]
+pub struct Gemm {
+    pub alpha: f64,
+    pub beta: f64,
+    pub transpose_a: bool,
+    pub transpose_b: bool,
+}
+
+/// `addend` is C, and must broadcast to the product's shape.
+pub fn gemm(b: &mut Builder, left: ValueId, right: ValueId, addend: Option<ValueId>, gemm: Gemm) -> Result<ValueId> {
+    let are_matrices = b.rank(left) == 2 && b.rank(right) == 2;
+    check!(are_matrices, InvalidModel, "expected two matrices, found {} and {}", b.ty(left), b.ty(right))?;
+    let left = if gemm.transpose_a { b.transpose(left, &[1, 0])? } else { left };
+    let product = if gemm.transpose_b { b.matmul_transposed(left, right)? } else { b.matmul(left, right)? };
+
+    // Integers meet fractional factors as floats, and are rounded once at the end.
+    let dtype = b.dtype(product);
+    let is_fractional = gemm.alpha.fract() != 0.0 || (addend.is_some() && gemm.beta.fract() != 0.0);
+    let wide = if dtype.is_integer() && is_fractional { DType::F64 } else { dtype };
+    let scaled = |b: &mut Builder, x, factor| {
+        let x = b.cast(x, wide)?;
+        if factor == 1.0 { Ok(x) } else { b.with_scalar(Binary::Mul, x, factor) }
+    };
+    let mut sum = scaled(b, product, gemm.alpha)?;
+    if let Some(addend) = addend.filter(|_| gemm.beta != 0.0) {
+        b.infer(&[addend, product], |cx| cx.broadcasts_to(&cx.typed(0, dtype)?.dims, &cx.tensor(1)?.dims))?;
+        let addend = scaled(b, addend, gemm.beta)?;
+        sum = b.add(sum, addend)?;
+    }
+    b.cast(sum, dtype)
+}

@@ -1,0 +1,11 @@
+//! Layers that both model formats have, composed of core operators. Nothing here knows a protobuf type.
+
+mod linear;
+mod normalization;
+mod shaping;
+
+pub use linear::{Gemm, gemm};
+pub use normalization::{Lrn, along_axis, batch_norm, group_norm, lrn};
+pub use shaping::{
+    Bounds, Target, axes, axis, depth_to_space, flatten, reshape, slice, space_to_depth, split, split_evenly, tile,
+};

@@ -1,0 +1,187 @@
+//! Reshaping, slicing, splitting and repeating, on symbolic sizes.
+
+use crate::error::Result;
+use crate::ir::ops::Span;
+use crate::ir::{Builder, Relation, ValueId};
+use crate::tensor::{Dim, Dims, Symbol};
+use crate::{check, error};
+
+/// One of `rank` axes, where negative values count from the end.
+pub fn axis(axis: i64, rank: usize) -> Result<usize> {
+    let from_start = if axis < 0 { axis + rank as i64 } else { axis };
+    let inside = usize::try_from(from_start).ok().filter(|&axis| axis < rank);
+    inside.ok_or_else(|| error!(InvalidModel, "expected an axis of a tensor of rank {rank}, found {axis}"))
+}
+
+/// Distinct axes, in the order given.
+pub fn axes(list: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let mut axes = Vec::new();
+    for &given in list {
+        let axis = axis(given, rank)?;
+        check!(!axes.contains(&axis), InvalidModel, "expected distinct axes, found {axis} twice")?;
+        axes.push(axis);
+    }
+    Ok(axes)
+}
+
+/// A matrix whose rows span the axes from `axis` on.
+pub fn flatten(b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
+    let parts = b.dims(x).split_at_checked(axis);
+    let (outer, inner) = parts.ok_or_else(|| error!(InvalidModel, "cannot flatten {} at axis {axis}", b.ty(x)))?;
+    let dims = [outer.iter().product(), inner.iter().product()];
+    b.reshape(x, &dims)
+}
+
+/// A shape in which -1 stands for whatever size keeps the element count.
+#[derive(Clone, Copy, Debug)]
+pub struct Target<'a> {
+    pub sizes: &'a [Dim],
+    /// Whether 0 stands for the input's size at the same position.
+    pub zero_copies: bool,
+}
+
+pub fn reshape(b: &mut Builder, x: ValueId, target: Target<'_>) -> Result<ValueId> {
+    let old = b.tensor_type(x)?.clone();
+    let mut sizes = Dims::new();
+    for (axis, size) in target.sizes.iter().enumerate() {
+        b.require("a size to reshape to", size, Relation::AtLeast, &Dim::from(-1))?;
+        // A size that is computed from other sizes is 0 only for an empty tensor, and then 0 is what its author
+        // meant. Only a constant or a number read from data asks for a copy.
+        let may_copy = target.zero_copies && (size.as_fixed().is_some() || size.bounds().0 == i64::MIN);
+        sizes.push(match old.dims.get(axis).filter(|_| may_copy) {
+            Some(old) => size + size.equals(&Dim::ZERO) * old,
+            None => size.clone(),
+        });
+    }
+
+    let open: Vec<usize> = (0..sizes.len()).filter(|&axis| sizes[axis].as_fixed() == Some(-1)).collect();
+    check!(open.len() <= 1, InvalidModel, "expected at most one size of -1, found {:?}", target.sizes)?;
+    if let [open] = open[..] {
+        let others: Dims =
+            sizes.iter().enumerate().filter(|(axis, _)| *axis != open).map(|(_, size)| size.clone()).collect();
+        check!(!others.contains(&Dim::ZERO), InvalidModel, "-1 is ambiguous beside 0 in {:?}", target.sizes)?;
+        sizes[open] = quotient(old.dims, others);
+    } else if sizes.iter().any(|size| size.bounds().0 == i64::MIN) {
+        let known: Dim = sizes.iter().map(|size| size.at_least(-size)).product();
+        let rest = old.count().floor_div(known.at_least(1));
+        sizes = sizes.iter().map(|size| size.at_least(0) - size.at_most(0) * &rest).collect();
+    }
+    b.reshape(x, &sizes)
+}
+
+/// The product of `factors` over that of `divisors`. Cancelling first keeps it short, and defined for empty tensors.
+fn quotient(mut factors: Dims, divisors: Dims) -> Dim {
+    let mut rest = Dim::ONE;
+    for divisor in divisors {
+        let exact = factors.iter().position(|factor| *factor == divisor).map(|at| (at, Dim::ONE));
+        let divided = || factors.iter().enumerate().find_map(|(at, factor)| Some((at, factor.exact_div(&divisor)?)));
+        match exact.or_else(divided) {
+            Some((at, left)) => factors[at] = left,
+            None => rest = rest * divisor,
+        }
+    }
+    let count: Dim = factors.into_iter().product();
+    count.exact_div(&rest).unwrap_or_else(|| count.floor_div(rest.at_least(1)))
+}
+
+/// Python's `start:end:step` along one axis: negative bounds count from the end, and both are clamped.
+#[derive(Clone, Debug)]
+pub struct Bounds {
+    pub axis: usize,
+    pub start: Dim,
+    pub end: Dim,
+    pub step: i64,
+}
+
+pub fn slice(b: &mut Builder, x: ValueId, bounds: &[Bounds]) -> Result<ValueId> {
+    let mut spans = Vec::new();
+    for Bounds { axis, start, end, step } in bounds {
+        check!(*step != 0, InvalidModel, "expected a step other than 0")?;
+        let size = b.infer(&[x], |cx| cx.axis(cx.tensor(0)?, *axis).cloned())?;
+        // The ends of int64 stand for open ends, and must not overflow below.
+        let limit = Symbol::MAX_SIZE + 1;
+        let step = (*step).clamp(-limit, limit);
+        let place = |bound: &Dim, least: i64, greatest: &Dim| {
+            let bound = bound.at_least(-limit).at_most(limit);
+            bound.if_negative(&(&bound + &size).at_least(least).at_most(greatest), &bound.at_most(greatest))
+        };
+        let (start, distance) = if step > 0 {
+            let start = place(start, 0, &size);
+            (start.clone(), place(end, 0, &size) - start)
+        } else {
+            let start = place(start, 0, &(&size - 1));
+            (start.at_least(0), start - place(end, -1, &(&size - 1)))
+        };
+        spans.push(Span { axis: *axis, start, step, len: distance.at_least(0).ceil_div(step.abs()) });
+    }
+    b.slice(x, spans)
+}
+
+/// Consecutive parts along `axis`, whose sizes must add up to its own.
+pub fn split(b: &mut Builder, x: ValueId, axis: usize, sizes: &[Dim]) -> Result<Vec<ValueId>> {
+    b.infer(&[x], |cx| cx.unify("the sum of the parts' sizes", &sizes.iter().sum(), cx.axis(cx.tensor(0)?, axis)?))?;
+    let (mut start, mut parts) = (Dim::ZERO, Vec::new());
+    for size in sizes {
+        b.require("the size of a part", size, Relation::AtLeast, &Dim::ZERO)?;
+        parts.push(b.slice(x, vec![Span { axis, start: start.clone(), step: 1, len: size.clone() }])?);
+        start = start + size;
+    }
+    Ok(parts)
+}
+
+/// `count` parts of one size.
+pub fn split_evenly(b: &mut Builder, x: ValueId, axis: usize, count: usize) -> Result<Vec<ValueId>> {
+    check!(count > 0, InvalidModel, "expected at least one part")?;
+    let size = b.infer(&[x], |cx| cx.axis(cx.tensor(0)?, axis).cloned())?;
+    split(b, x, axis, &vec![size.floor_div(count); count])
+}
+
+/// Repeats the whole tensor along each axis.
+pub fn tile(b: &mut Builder, x: ValueId, repeats: &[Dim]) -> Result<ValueId> {
+    let dims = b.tensor_type(x)?.dims.clone();
+    check!(repeats.len() == dims.len(), InvalidModel, "expected {} repeats, found {}", dims.len(), repeats.len())?;
+    let (mut spread, mut stretched, mut joined) = (Dims::new(), Dims::new(), Dims::new());
+    for (size, count) in dims.iter().zip(repeats) {
+        b.require("a repeat count", count, Relation::AtLeast, &Dim::ZERO)?;
+        if !count.is_one() {
+            spread.push(Dim::ONE);
+            stretched.push(count.clone());
+        }
+        spread.push(size.clone());
+        stretched.push(size.clone());
+        joined.push(size * count);
+    }
+    let x = b.reshape(x, &spread)?;
+    let x = b.broadcast(x, &stretched)?;
+    b.reshape(x, &joined)
+}
+
+/// Moves `block x block` runs of channels of `[N, C, H, W]` into squares of pixels. With `channels_outermost`, the
+/// channels that make one square are neighbours.
+pub fn depth_to_space(b: &mut Builder, x: ValueId, block: usize, channels_outermost: bool) -> Result<ValueId> {
+    let ([n, c, h, w], block) = image_dims(b, x, block)?;
+    let c = c.floor_div(&block * &block);
+    let (depth, permutation) = if channels_outermost {
+        ([&c, &block, &block], [0, 1, 4, 2, 5, 3])
+    } else {
+        ([&block, &block, &c], [0, 3, 4, 1, 5, 2])
+    };
+    let x = b.reshape(x, &[&n, depth[0], depth[1], depth[2], &h, &w].map(Dim::clone))?;
+    let x = b.transpose(x, &permutation)?;
+    b.reshape(x, &[n, c, h * &block, w * &block])
+}
+
+/// The inverse of [`depth_to_space`].
+pub fn space_to_depth(b: &mut Builder, x: ValueId, block: usize, channels_outermost: bool) -> Result<ValueId> {
+    let ([n, c, h, w], block) = image_dims(b, x, block)?;
+    let (h, w) = (h.floor_div(&block), w.floor_div(&block));
+    let x = b.reshape(x, &[&n, &c, &h, &block, &w, &block].map(Dim::clone))?;
+    let x = b.transpose(x, if channels_outermost { &[0, 1, 3, 5, 2, 4] } else { &[0, 3, 5, 1, 2, 4] })?;
+    b.reshape(x, &[n, c * &block * &block, h, w])
+}
+
+fn image_dims(b: &Builder, x: ValueId, block: usize) -> Result<([Dim; 4], Dim)> {
+    check!(block > 0, InvalidModel, "expected a block size of at least 1, found 0")?;
+    let dims = b.dims(x).to_vec().try_into().map_err(|_| error!(InvalidModel, "expected rank 4, found {}", b.ty(x)))?;
+    Ok((dims, block.into()))
+}

@@ -1,0 +1,75 @@
+//! Tensor data that lies in files beside the model.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use memmap2::Mmap;
+use parking_lot::Mutex;
+
+use super::proto::StringStringEntryProto;
+use crate::error::Result;
+use crate::{check, error};
+
+/// The files of one model's folder, each mapped once.
+pub struct ExternalData {
+    folder: Option<PathBuf>,
+    files: Mutex<HashMap<String, Bytes>>,
+}
+
+impl ExternalData {
+    pub fn new(folder: Option<&Path>) -> Self {
+        // The folder of a bare file name is the empty path.
+        let folder = folder.map(|folder| Path::new(".").join(folder));
+        Self { folder, files: Mutex::default() }
+    }
+
+    /// The bytes that a tensor's `external_data` entries point to. `expected` stands in for a missing length.
+    pub fn read(&self, entries: &[StringStringEntryProto], expected: usize) -> Result<Bytes> {
+        let entry = |key: &str| entries.iter().find(|entry| entry.key() == key).map(StringStringEntryProto::value);
+        let number = |key: &str, default: usize| {
+            let invalid = |text| error!(InvalidModel, "expected a number as the external {key}, found {text:?}");
+            entry(key).map_or(Ok(default), |text| text.parse().map_err(|_| invalid(text)))
+        };
+        let location = entry("location").ok_or_else(|| error!(InvalidModel, "the external data has no location"))?;
+        let (offset, length) = (number("offset", 0)?, number("length", expected)?);
+
+        let mut files = self.files.lock();
+        if !files.contains_key(location) {
+            files.insert(location.to_owned(), self.map(location)?);
+        }
+        let file = &files[location];
+        let (end, size) = (offset.saturating_add(length), file.len());
+        check!(
+            end <= size,
+            InvalidModel,
+            "expected {length} bytes at offset {offset} of {location:?}, which has {size}"
+        )?;
+        Ok(file.slice(offset..end))
+    }
+
+    fn map(&self, location: &str) -> Result<Bytes> {
+        let folder = self.folder.as_ref().ok_or_else(|| {
+            error!(InvalidModel, "its data is in the file {location:?}, but the model was given without a folder")
+        })?;
+        let outside = || error!(InvalidModel, "the external file {location:?} is outside the model's folder");
+        let descends = |part| matches!(part, std::path::Component::Normal(_) | std::path::Component::CurDir);
+        if !Path::new(location).components().all(descends) {
+            return Err(outside());
+        }
+        let unreadable = |cause| error!(Io, "cannot read the external file {location:?}: {cause}");
+        // Resolving both paths also keeps symbolic links from leading out.
+        let path = folder.join(location).canonicalize().map_err(unreadable)?;
+        if !path.starts_with(folder.canonicalize().map_err(unreadable)?) {
+            return Err(outside());
+        }
+        check!(path.is_file(), InvalidModel, "the external location {location:?} is not a regular file")?;
+        let file = File::open(path).map_err(unreadable)?;
+        // SAFETY: The mapping is only read, as plain bytes. As with the model's own file, the user must not shorten
+        // it while it is being loaded.
+        #[allow(unsafe_code, reason = "mapping a file")]
+        let map = unsafe { Mmap::map(&file) };
+        Ok(Bytes::from_owner(map.map_err(unreadable)?))
+    }
+}

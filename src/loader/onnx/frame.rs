@@ -1,0 +1,168 @@
+//! Imports the nodes of one graph or function body.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+
+use super::MAX_RANK;
+use super::document::Document;
+use super::facts::{self, Demand};
+use super::node::Node;
+use super::order::{describe, schedule};
+use super::proto::{AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto};
+use super::rules::{self, Outputs};
+use crate::error::{Context, ErrorKind, Result};
+use crate::ir::{Builder, ValueId};
+use crate::tensor::Dim;
+use crate::{check, error};
+
+/// How deep subgraphs and function calls may nest. It bounds the stack, and ends functions that call themselves.
+const MAX_DEPTH: usize = 32;
+/// How many nodes one model may expand to, since functions and loop bodies are imported repeatedly.
+const MAX_NODES: usize = 1 << 21;
+
+/// The values that a graph's nodes can read. `None` is an optional input that a function's caller left out.
+pub type Scope<'a> = HashMap<&'a str, Option<ValueId>>;
+
+/// The state of one attempt to build a document.
+pub struct Attempt<'a> {
+    pub document: &'a Document,
+    /// Set by a rule that failed for want of facts about the inputs.
+    pub demand: RefCell<Option<Demand>>,
+    nodes_left: Cell<usize>,
+}
+
+impl<'a> Attempt<'a> {
+    pub fn new(document: &'a Document) -> Self {
+        Self { document, demand: RefCell::default(), nodes_left: Cell::new(MAX_NODES) }
+    }
+}
+
+/// What surrounds the nodes being imported.
+#[derive(Clone, Copy)]
+pub struct Frame<'a> {
+    pub attempt: &'a Attempt<'a>,
+    opsets: &'a [OperatorSetIdProto],
+    /// The attributes of the enclosing function call.
+    arguments: &'a [(&'a str, &'a AttributeProto)],
+    depth: usize,
+    /// Whether the builder is that of a region, so that its inputs are not the model's.
+    in_region: bool,
+}
+
+impl<'a> Frame<'a> {
+    pub fn root(attempt: &'a Attempt<'a>) -> Self {
+        Self { attempt, opsets: attempt.document.opsets(), arguments: &[], depth: 0, in_region: false }
+    }
+
+    /// The frame of a subgraph.
+    pub fn nested(self, is_region: bool) -> Result<Self> {
+        check!(self.depth < MAX_DEPTH, InvalidModel, "subgraphs and function calls nest deeper than {MAX_DEPTH}")?;
+        Ok(Self { depth: self.depth + 1, in_region: self.in_region || is_region, ..self })
+    }
+
+    /// Imports what `outputs` need of `nodes`. These may not redefine the values in `scope`.
+    pub fn import(
+        self,
+        b: &mut Builder,
+        nodes: &'a [NodeProto],
+        outputs: &[&'a str],
+        mut scope: Scope<'a>,
+    ) -> Result<Vec<ValueId>> {
+        let schedule = schedule(nodes, outputs, &|name| scope.contains_key(name))?;
+        for proto in schedule.nodes {
+            let origin = describe(proto);
+            b.set_origin(origin.as_str());
+            let wanted = proto.output.iter().map(|name| schedule.needed.contains(name.as_str())).collect();
+            let results = self.import_node(b, proto, wanted, &scope).within(|| origin)?;
+            let named = proto.output.iter().map(String::as_str).zip(results.into_iter().map(Some));
+            scope.extend(named.filter(|(name, _)| !name.is_empty()));
+        }
+        let result = |name: &&str| scope[name].ok_or_else(|| error!(InvalidModel, "the output {name:?} has no value"));
+        outputs.iter().map(result).collect()
+    }
+
+    fn import_node(self, b: &mut Builder, proto: &NodeProto, wanted: Vec<bool>, scope: &Scope<'_>) -> Result<Outputs> {
+        let left = self.attempt.nodes_left.get();
+        check!(left > 0, UnsupportedOperator, "the model expands to more than {MAX_NODES} nodes")?;
+        self.attempt.nodes_left.set(left - 1);
+
+        let document = self.attempt.document;
+        let expected = wanted.iter().rposition(|&wanted| wanted).map_or(0, |last| last + 1);
+        let (domain, attributes) = (rules::canonical(proto.domain()), self.resolve_attributes(proto));
+        let version = document.version_for(self.opsets, domain)?;
+        let results = match (rules::find(domain, proto.op_type(), version), document.function(proto)) {
+            (Some(rule), _) => {
+                let node = Node::new(self, proto, version, attributes, wanted, scope);
+                let results = (rule.import)(&node, b).inspect_err(|error| {
+                    if error.kind() == ErrorKind::UnsupportedShape && self.attempt.demand.borrow().is_none() {
+                        self.demand_shapes(b, proto, scope);
+                    }
+                })?;
+                node.check_all_was_read()?;
+                results
+            }
+            (None, Some(function)) => self.call(b, function, proto, attributes, expected, scope)?,
+            (None, None) => return Err(error!(UnsupportedOperator, "the operator is not supported")),
+        };
+        check!(
+            expected <= results.len(),
+            InvalidModel,
+            "expected at most {} outputs, found {expected}",
+            results.len()
+        )?;
+        let rank = results.iter().map(|&result| b.rank(result)).max().unwrap_or(0);
+        check!(rank <= MAX_RANK, UnsupportedShape, "expected at most {MAX_RANK} axes, the result has {rank}")?;
+        Ok(results)
+    }
+
+    /// A node's attributes, with references replaced by the caller's values, or left out where it gave none.
+    fn resolve_attributes<'n>(self, node: &'n NodeProto) -> Vec<(&'n str, &'n AttributeProto)>
+    where
+        'a: 'n,
+    {
+        let resolve = |attribute: &'n AttributeProto| match attribute.ref_attr_name() {
+            "" => Some((attribute.name(), attribute)),
+            outer => {
+                self.arguments.iter().find(|(name, _)| *name == outer).map(|(_, value)| (attribute.name(), *value))
+            }
+        };
+        node.attribute.iter().filter_map(resolve).collect()
+    }
+
+    /// Inlines a model-local function for its first `output_count` results.
+    fn call<'n>(
+        self,
+        b: &mut Builder,
+        function: &'n FunctionProto,
+        node: &NodeProto,
+        mut arguments: Vec<(&'n str, &'n AttributeProto)>,
+        output_count: usize,
+        scope: &Scope<'_>,
+    ) -> Result<Outputs> {
+        let (expected, found) = (function.input.len(), node.input.len());
+        check!(found <= expected, InvalidModel, "expected at most {expected} inputs, found {found}")?;
+        let argument = |index: usize| scope.get(node.input.get(index)?.as_str()).copied().flatten();
+        let inner = function.input.iter().enumerate().map(|(index, name)| (name.as_str(), argument(index))).collect();
+        // The first of a name counts, so defaults go last.
+        arguments.extend(function.attribute_proto.iter().map(|default| (default.name(), default)));
+        let outputs: Vec<&str> = function.output.iter().take(output_count).map(String::as_str).collect();
+        let frame = Frame { opsets: &function.opset_import, arguments: &arguments, ..self.nested(false)? };
+        frame.import(b, &function.node, &outputs, inner)
+    }
+
+    /// Records that the elements of `values` and the sizes `dims` are needed at load time.
+    pub fn demand(self, b: &Builder, values: &[ValueId], dims: &[Dim]) {
+        let demand = if self.in_region { Demand::Untraced } else { Demand::Inputs(facts::behind(b, values, dims)) };
+        self.attempt.demand.replace(Some(demand));
+    }
+
+    /// Sizes that are beyond tracking as symbols are plain numbers once the inputs' shapes are known.
+    fn demand_shapes(self, b: &Builder, node: &NodeProto, scope: &Scope<'_>) {
+        let mut dims = Vec::new();
+        for &input in node.input.iter().filter_map(|name| scope.get(name.as_str())).flatten() {
+            dims.extend_from_slice(b.dims(input));
+            dims.extend(b.as_sizes(input).into_iter().flat_map(|sizes| sizes.values));
+        }
+        self.demand(b, &[], &dims);
+    }
+}

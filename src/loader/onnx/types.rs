@@ -1,0 +1,101 @@
+//! The types that a model declares for its values.
+
+use super::MAX_RANK;
+use super::proto::tensor_shape_proto::dimension;
+use super::proto::type_proto::Value as Kind;
+use super::proto::{TensorShapeProto, TypeProto};
+use crate::error::Result;
+use crate::tensor::{DType, Dim, TensorType, Type};
+use crate::{check, error};
+
+/// Names that exporters give to unknown sizes without meaning that those are equal.
+const PLACEHOLDERS: &[&str] = &["", "?", "*", "-1", "None"];
+
+/// One size of a declared shape.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Size {
+    Fixed(usize),
+    Named(String),
+    Unknown,
+}
+
+/// A type whose rank and sizes may be open.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Declared {
+    Tensor { dtype: DType, sizes: Option<Vec<Size>> },
+    Sequence { dtype: DType, rank: Option<usize> },
+    Optional(Box<Declared>),
+}
+
+impl Declared {
+    pub fn of(proto: Option<&TypeProto>) -> Result<Self> {
+        let unsupported = |kind: &str| Err(error!(UnsupportedDataType, "{kind} are not supported"));
+        match proto.and_then(|proto| proto.value.as_ref()) {
+            Some(Kind::TensorType(tensor)) => Ok(Self::Tensor {
+                dtype: element_type(tensor.elem_type().into())?,
+                sizes: tensor.shape.as_ref().map(sizes).transpose()?,
+            }),
+            Some(Kind::SequenceType(sequence)) => match Self::of(sequence.elem_type.as_deref())? {
+                Self::Tensor { dtype, sizes } => Ok(Self::Sequence { dtype, rank: sizes.map(|sizes| sizes.len()) }),
+                _ => unsupported("sequences of anything but tensors"),
+            },
+            Some(Kind::OptionalType(optional)) => Ok(Self::Optional(Self::of(optional.elem_type.as_deref())?.into())),
+            Some(Kind::MapType(_)) => unsupported("maps"),
+            Some(Kind::SparseTensorType(_)) => unsupported("sparse inputs and outputs"),
+            Some(Kind::OpaqueType(_)) => unsupported("opaque types"),
+            None => Err(error!(InvalidModel, "expected a type, found none")),
+        }
+    }
+
+    /// False for a tensor whose rank is open.
+    pub fn has_rank(&self) -> bool {
+        match self {
+            Self::Tensor { sizes, .. } => sizes.is_some(),
+            Self::Sequence { .. } => true,
+            Self::Optional(inner) => inner.has_rank(),
+        }
+    }
+
+    /// The same type with other sizes for its tensor.
+    #[must_use]
+    pub fn with_sizes(&self, sizes: Vec<Size>) -> Self {
+        match self {
+            Self::Tensor { dtype, .. } => Self::Tensor { dtype: *dtype, sizes: Some(sizes) },
+            Self::Sequence { .. } => self.clone(),
+            Self::Optional(inner) => Self::Optional(inner.with_sizes(sizes).into()),
+        }
+    }
+
+    /// The type in a graph. `open` gets the name of each size that is not fixed. An open rank gives no axes.
+    pub fn to_type(&self, open: &mut dyn FnMut(Option<&str>) -> Dim) -> Type {
+        match self {
+            Self::Tensor { dtype, sizes } => {
+                let dims = sizes.iter().flatten().map(|size| match size {
+                    Size::Fixed(size) => Dim::from(*size),
+                    Size::Named(name) => open(Some(name)),
+                    Size::Unknown => open(None),
+                });
+                TensorType::new(*dtype, dims).into()
+            }
+            Self::Sequence { dtype, rank } => Type::Sequence { dtype: *dtype, rank: *rank },
+            Self::Optional(inner) => Type::Optional(inner.to_type(open).into()),
+        }
+    }
+}
+
+/// The type with this `TensorProto.DataType` code.
+pub fn element_type(code: i64) -> Result<DType> {
+    check!(code > 0, InvalidModel, "expected a data type, found the code {code}")?;
+    DType::from_code(code)
+}
+
+fn sizes(shape: &TensorShapeProto) -> Result<Vec<Size>> {
+    let rank = shape.dim.len();
+    check!(rank <= MAX_RANK, UnsupportedShape, "expected at most {MAX_RANK} axes, found {rank}")?;
+    let sizes = shape.dim.iter().map(|dim| match &dim.value {
+        Some(dimension::Value::DimValue(size)) => usize::try_from(*size).map_or(Size::Unknown, Size::Fixed),
+        Some(dimension::Value::DimParam(name)) if !PLACEHOLDERS.contains(&name.as_str()) => Size::Named(name.clone()),
+        _ => Size::Unknown,
+    });
+    Ok(sizes.collect())
+}
