@@ -67,7 +67,6 @@ macro_rules! sums {
 
 sums! {
     Sum: |self, _isa, x| x;
-    SumOfSizes: |self, isa, x| isa.abs(x);
     /// The sum of the squared distances from a centre.
     SumOfSquares(f32): |self, isa, x| {
         let distance = isa.sub(x, isa.splat(self.0));

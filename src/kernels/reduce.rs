@@ -9,9 +9,10 @@
 use smallvec::SmallVec;
 
 use super::GRAIN_BYTES;
-use super::fold::{Fold, Max, Min, Product, Sum, SumOfSizes, SumOfSquares};
+use super::fold::{Fold, Max, Min, Product, Sum};
 use super::lanes::{self, for_vectors};
 use super::walk::{Axis, Walk, broadcast_strides};
+use crate::ir::ops::Reduction;
 use crate::pool::{self, SharedOutput};
 use crate::simd::{self, Isa, Level};
 
@@ -21,22 +22,10 @@ const COLUMN_PIECE: usize = 256;
 /// The most columns that are folded together.
 const STRIP: usize = 512;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reduction {
-    Sum,
-    Mean,
-    Max,
-    Min,
-    Product,
-    SumOfSizes,
-    SumOfSquares,
-}
-
 macro_rules! with_fold {
     ($reduction:expr, |$fold:ident| $body:expr) => {
         with_fold!(@arms $reduction, $fold, $body, Reduction::Sum | Reduction::Mean => Sum, Reduction::Max => Max,
-            Reduction::Min => Min, Reduction::Product => Product, Reduction::SumOfSizes => SumOfSizes,
-            Reduction::SumOfSquares => SumOfSquares(0.0))
+            Reduction::Min => Min, Reduction::Product => Product)
     };
     (@arms $reduction:expr, $fold:ident, $body:expr, $($pattern:pat => $value:expr),*) => {
         match $reduction {
@@ -126,8 +115,7 @@ fn fold_runs(level: Level, reduction: Reduction, runs: &mut [Run], input: &[f32]
     }
     pool::with_scratch(folded_len, |folded| {
         pass.run(input, folded);
-        let is_sum = matches!(reduction, Reduction::SumOfSizes | Reduction::SumOfSquares);
-        fold_runs(level, if is_sum { Reduction::Sum } else { reduction }, runs, folded, out);
+        fold_runs(level, reduction, runs, folded, out);
     });
 }
 
@@ -226,7 +214,7 @@ mod tests {
                 shape[random.size(0, rank - 1)] = random.size(1, [0, 20_000, 1500, 600, 80][rank]);
             }
             let axes: Vec<usize> = (0..rank).filter(|_| random.flag()).collect();
-            let reduction = random.pick(&[Sum, Mean, Max, Min, Product, SumOfSizes, SumOfSquares]);
+            let reduction = random.pick(&[Sum, Mean, Max, Min, Product]);
             let mut input = random.floats(shape.iter().product(), 0.05);
             input.iter_mut().for_each(|x| *x += f32::from(reduction == Product));
             if !input.is_empty() && random.size(0, 3) == 0 {
@@ -247,8 +235,6 @@ mod tests {
                 Max => group.into_iter().fold(f64::NEG_INFINITY, f64::max),
                 Min => group.into_iter().fold(f64::INFINITY, f64::min),
                 Product => group.iter().product(),
-                SumOfSizes => group.iter().map(|x| x.abs()).sum(),
-                SumOfSquares => group.iter().map(|x| x * x).sum(),
             });
             out.assert_close(expected, 2e-5, &(reduction, &shape, &axes));
         });

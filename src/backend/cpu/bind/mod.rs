@@ -1,6 +1,11 @@
 //! The kernel table: which nodes run on which of [`crate::kernels`]. One file a family.
 
+mod attention;
+mod elementwise;
+mod movement;
+mod reduce;
 mod sizes;
+mod window;
 
 use super::kernel::{Binding, Packings, Site};
 use crate::ir::{Graph, Node};
@@ -9,6 +14,11 @@ use crate::tensor::DType;
 /// The first binding that accepts a node runs it.
 const FAMILIES: &[&[Binding]] = &[
     // One family a line.
+    attention::BINDINGS,
+    elementwise::BINDINGS,
+    movement::BINDINGS,
+    reduce::BINDINGS,
+    window::BINDINGS,
     sizes::BINDINGS,
 ];
 

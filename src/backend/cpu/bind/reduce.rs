@@ -1,0 +1,100 @@
+//! Operators on the lines of a tensor: reductions, searches, softmax and layer normalization.
+
+use bytemuck::Pod;
+
+use crate::backend::cpu::kernel::{Binding, Kernel, Site};
+use crate::error::Result;
+use crate::ir::ops::{ArgReduce, LayerNorm, Reduce, Reduction, Softmax};
+use crate::kernels::arg_reduce::Search;
+use crate::kernels::norm::RowNorm;
+use crate::kernels::{reduce, softmax};
+use crate::tensor::DType;
+
+pub(super) const BINDINGS: &[Binding] = &[
+    Binding { accepts: |site| site.is_f32::<Reduce>(), prepare: reduce_floats },
+    Binding {
+        accepts: |site| reduce_others(site).is_some(),
+        prepare: |site| Ok(reduce_others(site).expect("accepted")),
+    },
+    Binding { accepts: is_plain_search, prepare: search },
+    Binding { accepts: |site| site.is_f32::<Softmax>(), prepare: softmax },
+    Binding { accepts: |site| site.is_f32::<LayerNorm>(), prepare: layer_norm },
+];
+
+/// The length of `axis` and the number of elements within each of its positions.
+pub(super) fn line_and_inner(shape: &[usize], axis: usize) -> (usize, usize) {
+    (shape[axis], shape[axis + 1..].iter().product())
+}
+
+fn reduce_floats(site: &Site<'_>) -> Result<Kernel> {
+    let Reduce { reduction, axes } = site.accepted::<Reduce>().clone();
+    Ok(Kernel::new(move |call| {
+        let input = &call.inputs[0];
+        reduce::reduce(reduction, input.shape(), &axes, input.as_slice(), call.outputs[0].as_mut_slice());
+        Ok(())
+    }))
+}
+
+fn reduce_others(site: &Site<'_>) -> Option<Kernel> {
+    fn kernel<T: Pod + Send + Sync>(
+        axes: Vec<usize>,
+        empty: T,
+        merge: impl Fn(T, T) -> T + Send + Sync + 'static,
+    ) -> Kernel {
+        Kernel::new(move |call| {
+            let input = &call.inputs[0];
+            reduce::reduce_plain(input.shape(), &axes, input.as_slice(), call.outputs[0].as_mut_slice(), empty, &merge);
+            Ok(())
+        })
+    }
+    let Reduce { reduction, axes } = site.op::<Reduce>()?.clone();
+    Some(match (site.dtype(0), reduction) {
+        (DType::I64, Reduction::Sum) => kernel(axes, 0, i64::wrapping_add),
+        (DType::I64, Reduction::Max) => kernel(axes, i64::MIN, i64::max),
+        (DType::I64, Reduction::Min) => kernel(axes, i64::MAX, i64::min),
+        (DType::I32, Reduction::Sum) => kernel(axes, 0, i32::wrapping_add),
+        (DType::I32, Reduction::Max) => kernel(axes, i32::MIN, i32::max),
+        (DType::I32, Reduction::Min) => kernel(axes, i32::MAX, i32::min),
+        (DType::Bool, Reduction::Max) => kernel(axes, 0, |any: u8, x| any | u8::from(x != 0)),
+        (DType::Bool, Reduction::Min) => kernel(axes, 1, u8::min),
+        (DType::F64, Reduction::Sum) => kernel(axes, 0.0, |sum: f64, x| sum + x),
+        _ => return None,
+    })
+}
+
+fn is_plain_search(site: &Site<'_>) -> bool {
+    site.op::<ArgReduce>().is_some() && matches!(site.dtype(0), DType::F32 | DType::I64 | DType::I32)
+}
+
+fn search(site: &Site<'_>) -> Result<Kernel> {
+    let ArgReduce { axis, greatest, last } = *site.accepted();
+    Ok(Kernel::new(move |call| {
+        let (input, out) = (&call.inputs[0], call.outputs[0].as_mut_slice());
+        let (len, inner) = line_and_inner(input.shape(), axis);
+        let search = Search { len, inner, greatest, last };
+        match input.dtype() {
+            DType::F32 => search.floats(input.as_slice(), out),
+            DType::I64 => search.others(input.as_slice::<i64>(), out),
+            _ => search.others(input.as_slice::<i32>(), out),
+        }
+        Ok(())
+    }))
+}
+
+fn softmax(site: &Site<'_>) -> Result<Kernel> {
+    let Softmax { axis, log } = *site.accepted();
+    Ok(Kernel::new(move |call| {
+        let (len, inner) = line_and_inner(call.inputs[0].shape(), axis);
+        softmax::softmax(log, len, inner, call.inputs[0].as_slice(), call.outputs[0].as_mut_slice());
+        Ok(())
+    }))
+}
+
+fn layer_norm(site: &Site<'_>) -> Result<Kernel> {
+    let LayerNorm { epsilon, centered } = *site.accepted();
+    Ok(Kernel::new(move |call| {
+        let norm = RowNorm { epsilon, centered, scale: call.inputs[1].as_slice(), bias: call.inputs[2].as_slice() };
+        norm.run(call.inputs[0].as_slice(), call.outputs[0].as_mut_slice());
+        Ok(())
+    }))
+}
