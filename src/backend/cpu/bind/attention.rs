@@ -39,10 +39,10 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
 
 fn attend(op: &Attention, call: Call<'_, '_>, mask: Option<(&[usize], &[f32])>) -> Result<()> {
     let leading = |strides: &[isize]| [0, 1, 2].map(|axis| strides[axis] as usize);
-    let operand = |index: usize| {
+    let operand = |index: usize| -> Result<Heads<'_>> {
         let (offset, strides) = op.views[index].resolve(call.bindings)?;
         let values = call.inputs[index].as_slice().get(offset as usize..).unwrap_or_default();
-        Result::Ok(Heads { values, strides: leading(&strides) })
+        Ok(Heads { values, strides: leading(&strides) })
     };
     let size = |axis: usize| call.bindings.size(&op.views[1].dims[axis]);
     let &[batch, queries, heads, value_depth] = call.outputs[0].shape() else { unreachable!("the result has rank 4") };
