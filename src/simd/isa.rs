@@ -77,6 +77,10 @@ pub trait Isa: Copy + Send + Sync + 'static {
 
     fn splat(self, x: f32) -> Self::F32;
     #[inline(always)]
+    fn splat_f16(self, x: f16) -> Self::F32 {
+        self.load_f16(&[x; MAX_LANES])
+    }
+    #[inline(always)]
     fn zero(self) -> Self::F32 {
         self.splat(0.0)
     }

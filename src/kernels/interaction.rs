@@ -1,0 +1,65 @@
+//! Dot products between the features of each sample.
+//!
+//! A vector's worth of pairs is summed lane by lane, and one transposition then replaces all their horizontal sums.
+
+use super::lanes::{self, for_vectors};
+use crate::pool;
+use crate::simd::{self, Isa, MAX_LANES};
+
+/// The multiply-adds that are worth a task.
+const GRAIN: usize = 1 << 15;
+
+/// `x` is samples of `features` rows of `width`; `out` has a row for each sample and a column for each pair.
+pub fn pairwise_dots(x: &[f32], features: usize, width: usize, pairs: &[(usize, usize)], out: &mut [f32]) {
+    let (level, sample_len) = (simd::level(), features * width);
+    pool::for_each_rows(out, pairs.len(), GRAIN.div_ceil((pairs.len() * width).max(1)), |samples, out| {
+        simd::dispatch!(level, |isa| {
+            for (sample, out) in samples.zip(out.chunks_mut(pairs.len())) {
+                sample_dots(isa, &x[sample * sample_len..][..sample_len], width, pairs, out);
+            }
+        });
+    });
+}
+
+#[inline(always)]
+fn sample_dots<I: Isa>(isa: I, x: &[f32], width: usize, pairs: &[(usize, usize)], out: &mut [f32]) {
+    for (pairs, out) in pairs.chunks(I::LANES).zip(out.chunks_mut(I::LANES)) {
+        let mut sums = [isa.zero(); MAX_LANES];
+        for (slot, &(a, b)) in sums.iter_mut().zip(pairs) {
+            let (a, b, mut sum) = (&x[a * width..][..width], &x[b * width..][..width], isa.zero());
+            for_vectors!(I, width, |at, count| {
+                sum = isa.mul_add(lanes::load(isa, a, at, count), lanes::load(isa, b, at, count), sum);
+            });
+            *slot = sum;
+        }
+        isa.transpose(&mut sums);
+        let mut total = sums[0];
+        for &sum in &sums[1..I::LANES] {
+            total = isa.add(total, sum);
+        }
+        isa.store_partial(out, total);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::testing::{Guarded, sweep};
+
+    #[test]
+    fn matches_the_definition() {
+        sweep(60, |random| {
+            let (samples, features, width) = (random.size(1, 40), random.size(1, 9), random.size(0, 70));
+            let pairs: Vec<_> =
+                (0..random.size(0, 40)).map(|_| (random.size(0, features - 1), random.size(0, features - 1))).collect();
+            let x = random.floats(samples * features * width, 1.0);
+            let mut out = Guarded::new(samples * pairs.len());
+            pairwise_dots(&x, features, width, &pairs, out.slice());
+            let expected = (0..samples * pairs.len()).map(|at| {
+                let ((a, b), first) = (pairs[at % pairs.len()], at / pairs.len() * features);
+                (0..width).map(|k| f64::from(x[(first + a) * width + k]) * f64::from(x[(first + b) * width + k])).sum()
+            });
+            out.assert_close(expected, 1e-5, &(samples, features, width));
+        });
+    }
+}
