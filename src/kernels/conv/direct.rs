@@ -1,9 +1,9 @@
 //! Convolution as one product per group: windows times filters.
 
+use super::Filters;
 use super::windows::{Axis, Windows};
-use super::{ExpectedOutput, Filters};
 use crate::error::Result;
-use crate::kernels::gemm::{self, Epilogue, Matrix, PackedMatrices, Packing, Unpacked};
+use crate::kernels::gemm::{self, Epilogue, Matrix, PackedMatrices, Packing, Unpacked, Usage};
 use crate::kernels::slide::Slide;
 use crate::{pool, simd};
 
@@ -20,11 +20,11 @@ pub(super) struct Direct {
 }
 
 impl Direct {
-    pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Result<Self> {
+    pub fn new(filters: &Filters<'_>, usage: Usage) -> Result<Self> {
         let Filters { inputs, groups, .. } = *filters;
         let (channels, columns, taps) = (inputs / groups, filters.outputs / groups, filters.taps());
         let (level, depth) = (simd::level(), channels * taps);
-        let packing = Packing { matrices: groups, depth, columns, expected_rows: expected.map(|size| size.pixels()) };
+        let packing = Packing { matrices: groups, depth, columns, usage };
         let weights = PackedMatrices::filled_by(packing, &|group, range, panel| {
             let bytes = &filters.bytes[group * columns * depth * size_of::<f32>()..];
             Unpacked::filters(bytes, columns, channels, taps).fill_panel(level, range, panel);

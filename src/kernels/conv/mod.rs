@@ -13,7 +13,7 @@ mod winograd;
 
 pub use transposed::TransposedConvolution;
 
-use super::gemm::Epilogue;
+use super::gemm::{Epilogue, Usage};
 use super::slide::Slide;
 use crate::error::Result;
 use direct::Direct;
@@ -67,13 +67,13 @@ impl Convolution {
     pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Result<Self> {
         Ok(Self(match winograd::choose(filters, expected) {
             Some(variant) => Algorithm::Winograd(Winograd::new(filters, variant, expected)?),
-            None => Algorithm::Direct(Direct::new(filters, expected)?),
+            None => Algorithm::Direct(Direct::new(filters, Usage::Often(expected.map(|size| size.pixels())))?),
         }))
     }
 
     /// For weights that are used once, where the quickest packing wins.
     pub fn for_one_run(filters: &Filters<'_>) -> Result<Self> {
-        Ok(Self(Algorithm::Direct(Direct::new(filters, Some(ExpectedOutput { batch: 1, size: [1; 3] }))?)))
+        Ok(Self(Algorithm::Direct(Direct::new(filters, Usage::Once)?)))
     }
 
     /// Fills `out`, whose length gives the batch size. `slides` must agree with the filters.

@@ -82,13 +82,18 @@ fn check(random: &mut Random, case: Case) {
     };
     let mut out = Guarded::holding(&residual);
     let algorithm = match kind {
-        Kind::Direct => Some(Algorithm::Direct(Direct::new(&filters, None).unwrap())),
+        Kind::Direct => Some(Algorithm::Direct(Direct::new(&filters, Usage::Often(None)).unwrap())),
         Kind::Winograd(variant) => Some(Algorithm::Winograd(Winograd::new(&filters, variant, None).unwrap())),
         Kind::Transposed => None,
     };
     match algorithm {
         Some(algorithm) => Convolution(algorithm).run(&slides, &input, out.slice(), &epilogue),
-        None => TransposedConvolution::new(&filters).unwrap().run(&slides, &input, out.slice(), &epilogue),
+        None => TransposedConvolution::new(&filters, Usage::Often(None)).unwrap().run(
+            &slides,
+            &input,
+            out.slice(),
+            &epilogue,
+        ),
     }
 
     let mut sums = vec![0.0; residual.len()];

@@ -11,7 +11,7 @@ use std::ops::Range;
 use super::Filters;
 use super::windows::{Axis, Windows};
 use crate::error::Result;
-use crate::kernels::gemm::{self, Addend, Epilogue, PackedMatrices, Packing};
+use crate::kernels::gemm::{self, Addend, Epilogue, PackedMatrices, Packing, Usage};
 use crate::kernels::slide::Slide;
 use crate::pool::{self, SharedOutput};
 use crate::simd;
@@ -70,14 +70,14 @@ impl Taps {
 }
 
 impl TransposedConvolution {
-    pub fn new(filters: &Filters<'_>) -> Result<Self> {
+    pub fn new(filters: &Filters<'_>, usage: Usage) -> Result<Self> {
         let [planes, lines, pixels] =
             [0, 1, 2].map(|axis| Taps::phases(filters.kernel[axis], filters.strides[axis], filters.dilations[axis]));
         let mut phases = Vec::new();
         for &plane in &planes {
             for &line in &lines {
                 for &pixel in &pixels {
-                    phases.push(Phase::new(filters, [plane, line, pixel])?);
+                    phases.push(Phase::new(filters, [plane, line, pixel], usage)?);
                 }
             }
         }
@@ -126,7 +126,7 @@ impl TransposedConvolution {
 }
 
 impl Phase {
-    fn new(filters: &Filters<'_>, taps: [Taps; 3]) -> Result<Self> {
+    fn new(filters: &Filters<'_>, taps: [Taps; 3], usage: Usage) -> Result<Self> {
         let (channels, columns) = (filters.inputs / filters.groups, filters.outputs / filters.groups);
         let mut order = vec![0];
         for (taps, kernel) in taps.iter().zip(filters.kernel) {
@@ -135,7 +135,7 @@ impl Phase {
         }
         let (values, all_taps) = (filters.bytes.as_chunks().0, filters.taps());
         let depth = order.len() * channels;
-        let packing = Packing { matrices: filters.groups, depth, columns, expected_rows: None };
+        let packing = Packing { matrices: filters.groups, depth, columns, usage };
         let weights = PackedMatrices::filled_by(packing, &|group, range, panel| {
             for (row, to) in panel.chunks_exact_mut(panel.len() / depth).enumerate() {
                 let first = ((group * channels + row % channels) * columns + range.start) * all_taps;

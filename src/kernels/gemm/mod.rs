@@ -12,8 +12,11 @@
 
 mod packed;
 mod paired;
+#[cfg(target_arch = "x86_64")]
+mod paired_avx512;
 mod panels;
 mod product;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -21,11 +24,11 @@ mod unpacked;
 
 use std::ops::Range;
 
-pub use packed::{FillPanel, PackedMatrices, Packing};
+pub use packed::{FillPanel, PackedMatrices, Packing, Usage};
 pub use paired::speedup as paired_speedup;
 pub use panels::{Panels, Unpacked};
 pub use tile::TileShape;
-pub use unpacked::{multiply_unpacked, with_panels};
+pub use unpacked::{fill_panels, multiply_unpacked, with_panels};
 
 use super::activation::Activation;
 

@@ -19,7 +19,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::TileShape;
-use super::tile::MIN_PAIRED_ROWS;
+use super::tile::{MIN_PAIRED_ROWS, PAIRED_LANES};
 use crate::kernels::lanes;
 use crate::pool::{self, SharedOutput};
 use crate::simd::{self, Isa, Level, MAX_LANES};
@@ -38,7 +38,10 @@ const GRAIN: usize = 1 << 15;
 /// How many times faster than plain steps a product of these sizes is expected to run. It is 1 where weights would
 /// not be paired.
 pub fn speedup(level: Level, rows: Option<usize>, depth: usize, columns: usize) -> f32 {
-    if !level.adds_beside_multiplying() || level.lanes() != 16 || rows.is_some_and(|rows| rows < 2 * MIN_PAIRED_ROWS) {
+    if !level.adds_beside_multiplying()
+        || level.lanes() != PAIRED_LANES
+        || rows.is_some_and(|rows| rows < 2 * MIN_PAIRED_ROWS)
+    {
         return 1.0;
     }
     // Cycles per row of the left side.
@@ -58,6 +61,8 @@ pub(super) struct Scales<'a> {
     pub columns: &'a [f32],
     /// For each block of the depth and each column, `−Σ b0·b1`.
     pub offsets: &'a [f32],
+    /// From one block's offsets to the next.
+    pub offsets_stride: usize,
 }
 
 fn padded(len: usize) -> usize {
@@ -74,17 +79,17 @@ impl<'a> Scales<'a> {
         let (depth_scales, rest) = values.split_at(padded(depth));
         let (partners, rest) = rest.split_at(padded(depth));
         let (columns, offsets) = rest.split_at(padded(columns));
-        Self { depth: depth_scales, partners, columns, offsets }
+        Self { depth: depth_scales, partners, columns, offsets, offsets_stride: columns.len() }
     }
 }
 
-/// The power of two nearest to `x` in ratio. `x` must be positive and normal.
+/// The power of two nearest to `x` in ratio. Zero stays zero, and NaN becomes infinite.
 #[inline(always)]
 fn nearest_power_of_two(x: f32) -> f32 {
     f32::from_bits((x * std::f32::consts::SQRT_2).to_bits() & 0x7F80_0000)
 }
 
-/// Scales the panels `values` of one matrix and fills in its [`Scales`]. Returns false, leaving `values` spoiled, if
+/// Scales the panels `values` of one matrix and fills in its [`Scales`]. Returns false, leaving `values` as they are, if
 /// the matrix should not be paired.
 pub(super) fn balance(
     level: Level,
@@ -124,27 +129,34 @@ pub(super) fn balance(
         *inverse = if size > 0.0 { 1.0 / *scale } else { 1.0 };
     }
 
-    let present = AtomicUsize::new(0);
-    let (shared_scales, shared_offsets) = (SharedOutput::new(column_scales), SharedOutput::new(offsets));
+    let (inverses, present) = (&partners[..depth], AtomicUsize::new(0));
+    pool::for_each_rows(column_scales, panel_columns, GRAIN.div_ceil(panel_len), |panels, scales| {
+        for (panel, scales) in values.chunks(panel_len).skip(panels.start).zip(scales.chunks_mut(panel_columns)) {
+            let found = simd::dispatch!(level, |isa| measure_columns(isa, panel, inverses, scales));
+            present.fetch_add(found, Ordering::Relaxed);
+        }
+    });
+    let live = live_rows * live_columns;
+    if present.into_inner() < live - live / SPARSE_FROM || !column_scales.iter().all(|scale| scale.is_finite()) {
+        return false;
+    }
+
+    let offsets = SharedOutput::new(offsets);
     pool::for_each_rows(values, panel_len, GRAIN.div_ceil(panel_len), |panels, values| {
         for (index, panel) in panels.zip(values.chunks_mut(panel_len)) {
             let (first, width) = (index * panel_columns, panel.len() / depth);
-            // SAFETY: these columns belong to this panel alone.
-            let scales = unsafe { shared_scales.slice(first, width) };
-            let found = simd::dispatch!(level, |isa| scale_panel(isa, panel, &partners[..depth], scales));
-            present.fetch_add(found, Ordering::Relaxed);
-            for (block, rows) in panel.chunks(block_depth * width).enumerate() {
-                // SAFETY: as above.
-                let offsets = unsafe { shared_offsets.slice(block * padded(columns) + first, width) };
-                simd::dispatch!(level, |isa| sum_pairs(isa, rows, offsets));
+            let blocks = panel.chunks_mut(block_depth * width).zip(inverses.chunks(block_depth));
+            for (block, (rows, inverses)) in blocks.enumerate() {
+                // SAFETY: these columns belong to this panel alone.
+                let offsets = unsafe { offsets.slice(block * padded(columns) + first, width) };
+                simd::dispatch!(level, |isa| scale_block(isa, rows, inverses, &column_scales[first..], offsets));
             }
         }
     });
     for (row, partner) in partners.iter_mut().enumerate() {
         *partner = if row % 3 == 0 && row + 2 < depth { depth_scales[row + 1] } else { 0.0 };
     }
-    let live = live_rows * live_columns;
-    present.into_inner() >= live - live / SPARSE_FROM && column_scales.iter().all(|scale| scale.is_finite())
+    true
 }
 
 /// Sets each of `weights` to the inverse of its column's mean size, or to zero if that is negligible.
@@ -190,48 +202,47 @@ fn measure_rows<I: Isa>(
     }
 }
 
-/// Scales the rows of `panel` by `row_factors` and its columns to unit size, and returns how many values are present.
-/// `scales` holds the columns' weights on entry, and what undoes their scaling on return.
+/// Replaces the columns' weights in `scales` by their sizes once the rows are scaled by `row_factors`. Returns how
+/// many values are present.
 #[inline(always)]
-fn scale_panel<I: Isa>(isa: I, panel: &mut [f32], row_factors: &[f32], scales: &mut [f32]) -> usize {
+fn measure_columns<I: Isa>(isa: I, panel: &[f32], row_factors: &[f32], scales: &mut [f32]) -> usize {
     let (width, mut present) = (scales.len(), 0);
     for at in (0..width).step_by(I::LANES) {
         // The weights keep the squares in range.
-        let (weights, mut squares) = (isa.load(&scales[at..]), isa.zero());
+        let weights = isa.load(&scales[at..]);
+        let (mut squares, mut largest, mut count) = (isa.zero(), isa.zero(), isa.zero());
         for (row, &factor) in panel.chunks_exact(width).zip(row_factors) {
-            let x = isa.mul(isa.mul(isa.load(&row[at..]), weights), isa.splat(factor));
-            squares = isa.mul_add(x, x, squares);
+            let size = isa.abs(isa.load(&row[at..]));
+            let x = isa.mul(isa.mul(size, weights), isa.splat(factor.abs()));
+            (squares, largest) = (isa.mul_add(x, x, squares), isa.max(largest, size));
+            count = isa.add(count, isa.select(isa.lt(isa.splat(ABSENT), x), isa.splat(1.0), isa.zero()));
         }
-        let mut factors = [0.0; MAX_LANES];
-        isa.store(&mut factors, squares);
-        for (scale, factor) in scales[at..at + I::LANES].iter_mut().zip(&mut factors) {
-            let size = (*factor / row_factors.len() as f32).sqrt() / *scale;
-            *scale = if *scale > 0.0 { nearest_power_of_two(size) } else { nearest_power_of_two(NEGLIGIBLE) };
-            *factor = 1.0 / *scale;
-        }
-        let (factors, mut count, mut largest) = (isa.load(&factors), isa.zero(), isa.zero());
-        for (row, &factor) in panel.chunks_exact_mut(width).zip(row_factors) {
-            let x = isa.mul(isa.mul(isa.load(&row[at..]), factors), isa.splat(factor));
-            isa.store(&mut row[at..], x);
-            largest = isa.max(largest, isa.abs(x));
-            count = isa.add(count, isa.select(isa.lt(isa.splat(ABSENT), isa.abs(x)), isa.splat(1.0), isa.zero()));
-        }
-        // A zero scale makes the result of an empty column exactly zero.
-        let kept = isa.select(isa.eq(largest, isa.zero()), largest, isa.load(&scales[at..]));
-        isa.store(&mut scales[at..], kept);
         present += isa.sum_lanes(count) as usize;
+        let sizes = isa.div(isa.sqrt(isa.div(squares, isa.splat(row_factors.len() as f32))), weights);
+        let sizes = isa.select(isa.eq(weights, isa.zero()), isa.splat(NEGLIGIBLE), sizes);
+        // A zero scale makes the result of an empty column exactly zero.
+        isa.store(&mut scales[at..], isa.select(isa.eq(largest, isa.zero()), largest, sizes));
     }
+    scales.iter_mut().for_each(|scale| *scale = nearest_power_of_two(*scale));
     present
 }
 
-/// Sets `offsets` to `−Σ b0·b1` over the triples of `rows`.
+/// Multiplies `rows` by `row_factors`, divides their columns by `column_scales`, and sets `offsets` to `−Σ b0·b1`.
 #[inline(always)]
-fn sum_pairs<I: Isa>(isa: I, rows: &[f32], offsets: &mut [f32]) {
+fn scale_block<I: Isa>(isa: I, rows: &mut [f32], row_factors: &[f32], column_scales: &[f32], offsets: &mut [f32]) {
     let width = offsets.len();
     for at in (0..width).step_by(I::LANES) {
+        let scales = isa.load(&column_scales[at..]);
+        let factors = isa.select(isa.eq(scales, isa.zero()), scales, isa.div(isa.splat(1.0), scales));
         let mut sum = isa.zero();
-        for triple in rows.chunks_exact(3 * width) {
-            sum = isa.neg_mul_add(isa.load(&triple[at..]), isa.load(&triple[width + at..]), sum);
+        for (triple, row_factors) in rows.chunks_mut(3 * width).zip(row_factors.chunks(3)) {
+            for (row, &factor) in triple.chunks_exact_mut(width).zip(row_factors) {
+                let x = isa.mul(isa.mul(isa.load(&row[at..]), factors), isa.splat(factor));
+                isa.store(&mut row[at..], x);
+            }
+            if row_factors.len() == 3 {
+                sum = isa.neg_mul_add(isa.load(&triple[at..]), isa.load(&triple[width + at..]), sum);
+            }
         }
         isa.store(&mut offsets[at..], sum);
     }
@@ -258,51 +269,78 @@ impl Rows<'_> {
     /// `from` must be readable and `to` writable for that many rows.
     pub unsafe fn scale(&self, level: Level, scales: &mut [f32], offsets: &mut [f32]) -> bool {
         assert!(self.depth_scales.len().min(self.partners.len()) >= padded(self.depth));
+        let (mut pairable, whole) = (true, scales.len() - scales.len() % 4);
         // SAFETY: by the caller's promise and the assertion.
-        simd::dispatch!(level, |isa| unsafe { self.scale_with(isa, scales, offsets) })
+        simd::dispatch!(level, |isa| unsafe {
+            // Several rows at once hide the latency of their sums.
+            for row in (0..whole).step_by(4) {
+                pairable &= self.scale_rows::<_, 4>(isa, row, &mut scales[row..], &mut offsets[row..]);
+            }
+            for row in whole..scales.len() {
+                pairable &= self.scale_rows::<_, 1>(isa, row, &mut scales[row..], &mut offsets[row..]);
+            }
+        });
+        pairable
     }
 
     #[inline(always)]
-    unsafe fn scale_with<I: Isa>(&self, isa: I, scales: &mut [f32], offsets: &mut [f32]) -> bool {
-        let Self { depth, .. } = *self;
+    #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+    unsafe fn scale_rows<I: Isa, const ROWS: usize>(
+        &self,
+        isa: I,
+        first: usize,
+        scales: &mut [f32],
+        offsets: &mut [f32],
+    ) -> bool {
+        if const { I::LANES != PAIRED_LANES } {
+            unreachable!("weights are not scaled for this instruction set");
+        }
+        let Self { from, from_stride, to, to_stride, depth, .. } = *self;
+        let (from, to) = (from.wrapping_add(first * from_stride), to.wrapping_add(first * to_stride));
         let (depth_scales, partners) = (self.depth_scales.as_ptr(), self.partners.as_ptr());
-        let (mut pairable, per_value) = (true, 1.0 / depth as f32);
-        for (row, (scale, offset)) in scales.iter_mut().zip(offsets).enumerate() {
-            // SAFETY: reads stay within the row, and writes within its padding.
-            unsafe {
-                let (from, to) = (self.from.add(row * self.from_stride), self.to.add(row * self.to_stride));
-                let (mut squares, mut pairs, mut at) = (isa.zero(), isa.zero(), 0);
-                macro_rules! measure {
-                    ($first:expr, $second:expr) => {
-                        let x = isa.mul($first, isa.read(depth_scales.add(at)));
-                        squares = isa.mul_add(x, x, squares);
-                        pairs = isa.neg_mul_add(x, isa.mul($second, isa.read(partners.add(at))), pairs);
-                    };
-                }
-                while at + I::LANES < depth {
-                    measure!(isa.read(from.add(at)), isa.read(from.add(at + 1)));
-                    at += I::LANES;
-                }
-                measure!(
-                    isa.read_partial(from.add(at), depth - at),
-                    isa.read_partial(from.add(at + 1), depth - at - 1)
-                );
-                let (squares, mut factor) = (isa.sum_lanes(squares), 1.0);
-                if SAFE_SQUARES.contains(&squares) {
-                    *scale = nearest_power_of_two((squares * per_value).sqrt());
-                    factor = 1.0 / *scale;
-                } else if squares == 0.0 && std::slice::from_raw_parts(from, depth).iter().all(|&x| x == 0.0) {
-                    // A zero scale makes the result exactly zero.
-                    *scale = 0.0;
-                } else {
-                    (*scale, pairable) = (1.0, false);
-                }
-                *offset = isa.sum_lanes(pairs) * factor * factor;
-                lanes::for_vectors!(I, depth, |at, count| {
-                    let x = isa.mul(lanes::read(isa, from.add(at), count), isa.read(depth_scales.add(at)));
-                    isa.write(to.add(at), isa.mul(x, isa.splat(factor)));
-                });
+        let (mut squares, mut pairs, mut at) = ([isa.zero(); ROWS], [isa.zero(); ROWS], 0);
+        let (mut factors, mut pairable) = ([1.0; ROWS], true);
+        // SAFETY: reads stay within the rows, and writes within their padding.
+        unsafe {
+            macro_rules! measure {
+                ($count:expr, $partner_count:expr) => {
+                    let (scale, partner) = (isa.read(depth_scales.add(at)), isa.read(partners.add(at)));
+                    for row in 0..ROWS {
+                        let from = from.add(row * from_stride + at);
+                        let x = isa.mul(lanes::read(isa, from, $count), scale);
+                        let y = isa.mul(lanes::read(isa, from.add(1), $partner_count), partner);
+                        (squares[row], pairs[row]) =
+                            (isa.mul_add(x, x, squares[row]), isa.neg_mul_add(x, y, pairs[row]));
+                    }
+                };
             }
+            while at + I::LANES < depth {
+                measure!(I::LANES, I::LANES);
+                at += I::LANES;
+            }
+            measure!(depth - at, depth - at - 1);
+            for row in 0..ROWS {
+                let squares = isa.sum_lanes(squares[row]);
+                if SAFE_SQUARES.contains(&squares) {
+                    // Halving the exponent takes the square root, and negating it the inverse.
+                    let exponent = ((squares * (1.0 / depth as f32)).to_bits() >> 24) + 64;
+                    (scales[row], factors[row]) =
+                        (f32::from_bits(exponent << 23), f32::from_bits((254 - exponent) << 23));
+                } else {
+                    // A zero scale makes the result of an empty row exactly zero.
+                    let values = std::slice::from_raw_parts(from.add(row * from_stride), depth);
+                    let is_empty = values.iter().fold(true, |is_empty, &x| is_empty & (x == 0.0));
+                    (scales[row], pairable) = (f32::from(!is_empty), pairable & is_empty);
+                }
+                offsets[row] = isa.sum_lanes(pairs[row]) * factors[row] * factors[row];
+            }
+            lanes::for_vectors!(I, depth, |at, count| {
+                let scale = isa.read(depth_scales.add(at));
+                for row in 0..ROWS {
+                    let x = isa.mul(lanes::read(isa, from.add(row * from_stride + at), count), scale);
+                    isa.write(to.add(row * to_stride + at), isa.mul(x, isa.splat(factors[row])));
+                }
+            });
         }
         pairable
     }

@@ -22,18 +22,27 @@ pub struct Panels<'a> {
     /// Set when the panels are merely columns of a row-major matrix with this stride, whole vectors wide.
     pub(super) in_place_stride: Option<usize>,
     pub(super) scales: Option<Scales<'a>>,
+    /// The distance to the same place in the next of several matrices, which is worth prefetching; zero for none.
+    pub(super) to_next: usize,
 }
 
 impl<'a> Panels<'a> {
     pub(super) fn plain(level: Level, depth: usize, columns: usize, values: &'a [f32]) -> Self {
         let block_depth = block_depth(level, depth);
-        Self { level, depth, columns, block_depth, values, in_place_stride: None, scales: None }
+        Self { level, depth, columns, block_depth, values, in_place_stride: None, scales: None, to_next: 0 }
     }
 
-    /// The values of the panel that holds `columns`, unless they are scaled for paired steps.
-    pub fn plain_panel(&self, columns: Range<usize>) -> &'a [f32] {
-        assert!(self.scales.is_none() && self.in_place_stride.is_none());
-        &self.values[columns.start * self.depth..][..columns.len().next_multiple_of(self.level.lanes()) * self.depth]
+    /// Only `columns`, which must start at a multiple of [`TileShape::columns`] and end at one or at the last.
+    #[must_use]
+    #[inline]
+    pub fn part(&self, columns: Range<usize>) -> Self {
+        let is_border = |column: usize| column.is_multiple_of(TileShape::of(self.level).columns);
+        assert!(self.in_place_stride.is_none() && is_border(columns.start));
+        assert!(columns.end == self.columns || columns.end < self.columns && is_border(columns.end));
+        let first = columns.start;
+        let scales =
+            self.scales.map(|all| Scales { columns: &all.columns[first..], offsets: &all.offsets[first..], ..all });
+        Self { columns: columns.len(), values: &self.values[first * self.depth..], scales, ..*self }
     }
 }
 

@@ -6,11 +6,11 @@
 use std::ops::Range;
 use std::ptr::null;
 
-use super::tile::{self, Strip};
+use super::tile::{self, Ahead, Strip};
 use super::{Addend, Epilogue, Gather, Matrix, Panels, TileShape, extent, paired};
 use crate::kernels::activation::Activation;
 use crate::pool::{self, SharedOutput};
-use crate::simd::{self, CACHE_LINE, MAX_LANES};
+use crate::simd::{self, MAX_LANES};
 
 /// The vector multiply-adds that are worth handing to another thread: a few microseconds.
 pub(super) const STEPS_PER_THREAD: usize = 20_000;
@@ -22,9 +22,14 @@ const SMALL_BLOCK_PERCENT: usize = 50;
 const LARGE_BLOCK_PERCENT: usize = 45;
 /// What fetching one value of each side costs, in multiply-adds. Only the right side is prefetched.
 const ROW_FETCH_COST: usize = 24;
-const COLUMN_FETCH_COST: usize = 6;
-/// With this few tiles, the panels are one steady stream that the processor foresees by itself.
-const UNPREFETCHED_TILES: usize = 1;
+const COLUMN_FETCH_COST: usize = 2;
+/// Fewer rows than this wait for their weights to arrive from memory.
+const STREAMING_ROWS: usize = 28;
+/// This few tiles are one block in any case, so that fetching the panels is spread over all of them.
+const SINGLE_BLOCK_TILES: usize = 5;
+/// With this few rows, the panels are one steady stream that the processor foresees by itself.
+const FETCH_ROWS: usize = 1;
+const UNPREFETCHED_ROWS: usize = 2;
 
 #[derive(Clone, Copy)]
 pub(super) enum Left<'a> {
@@ -101,7 +106,7 @@ impl Product<'_> {
         let cost = |row_parts: usize| {
             let rows = rows.div_ceil(row_parts);
             let columns = (panels.div_ceil(threads / row_parts) * self.shape.columns).min(self.right.columns);
-            rows.max(4) * columns + ROW_FETCH_COST * rows + COLUMN_FETCH_COST * columns
+            rows.max(STREAMING_ROWS) * columns + ROW_FETCH_COST * rows + COLUMN_FETCH_COST * columns
         };
         let choices = (1..=threads.min(rows)).filter(|&row_parts| threads / row_parts != threads / (row_parts + 1));
         let row_parts = choices.min_by_key(|&row_parts| cost(row_parts)).unwrap_or(1);
@@ -118,7 +123,7 @@ impl Product<'_> {
         let Panels { depth, block_depth, .. } = self.right;
         // The spare vector is for gathers, and an odd number of lines spreads the rows over the cache's sets.
         let stride = ((block_depth.div_ceil(MAX_LANES) + 1) | 1) * MAX_LANES;
-        let blocks = if rows.len() <= self.shape.rows {
+        let blocks = if rows.len() <= SINGLE_BLOCK_TILES * self.shape.rows {
             1
         } else {
             let caches = simd::caches();
@@ -134,8 +139,14 @@ impl Product<'_> {
             for part in (0..blocks).map(|index| pool::split(rows.len(), blocks, index)) {
                 let part = rows.start + part.start..rows.start + part.end;
                 for start in (0..depth.max(1)).step_by(block_depth) {
-                    let block = self.prepare(part.clone(), start..depth.min(start + block_depth), scratch, stride);
-                    self.run_block(&block, panels.clone(), part.start == rows.start);
+                    let block = self.prepare(
+                        part.clone(),
+                        start..depth.min(start + block_depth),
+                        panels.start * self.shape.columns,
+                        scratch,
+                        stride,
+                    );
+                    self.run_block(&block, panels.clone(), &rows);
                 }
             }
         };
@@ -146,7 +157,14 @@ impl Product<'_> {
         }
     }
 
-    fn prepare(&self, rows: Range<usize>, depth: Range<usize>, scratch: &mut [f32], stride: usize) -> Block {
+    fn prepare(
+        &self,
+        rows: Range<usize>,
+        depth: Range<usize>,
+        first_column: usize,
+        scratch: &mut [f32],
+        stride: usize,
+    ) -> Block {
         let (from, from_stride) = match self.left {
             Left::Stored(left) => {
                 (left.values.as_ptr().wrapping_add(rows.start * left.stride + depth.start), left.stride)
@@ -162,11 +180,18 @@ impl Product<'_> {
             }
             return block;
         };
+        if self.right.to_next > 0 {
+            for at in (0..block.depth.len()).step_by(MAX_LANES).map(|at| at + self.right.to_next) {
+                simd::prefetch_l2(weights.depth.as_ptr().wrapping_add(at));
+                simd::prefetch_l2(weights.partners.as_ptr().wrapping_add(at));
+            }
+        }
+        self.prefetch_columns(first_column, block.depth.start / self.right.block_depth * weights.offsets_stride);
         let (values, rest) = scratch.split_at_mut(count * stride);
         let (scales, offsets) = rest.split_at_mut(count);
         let mut pairable = true;
         // A few rows at a time, so that gathered ones are scaled while they are in the first-level cache.
-        let group = (4096 / stride).max(4);
+        let group = (1024 / stride).max(1) * 4;
         for start in (0..count).step_by(group) {
             let end = count.min(start + group);
             let to = &mut values[start * stride..end * stride];
@@ -203,31 +228,64 @@ impl Product<'_> {
         (self.right.values.as_ptr().wrapping_add(start + row * stride), stride)
     }
 
-    fn run_block(&self, block: &Block, panels: Range<usize>, first_visit: bool) {
+    /// Asks for the bias and the scales of the panel that starts at column `first`.
+    #[inline]
+    fn prefetch_columns(&self, first: usize, offsets_start: usize) {
+        let fetch = |values: &[f32], at: usize| {
+            simd::prefetch(values.as_ptr().wrapping_add(at));
+            simd::prefetch(values.as_ptr().wrapping_add(at + self.shape.columns - 1));
+        };
+        if let Some(bias) = self.epilogue.bias {
+            fetch(bias, first);
+        }
+        if let Some(scales) = &self.right.scales {
+            fetch(scales.columns, first);
+            fetch(scales.offsets, offsets_start + first);
+        }
+    }
+
+    fn run_block(&self, block: &Block, panels: Range<usize>, task_rows: &Range<usize>) {
         let (Self { right, shape, out_stride, epilogue, .. }, rows) = (self, block.rows.len());
         let (is_first, is_last) = (block.depth.start == 0, block.depth.end == right.depth);
         let activation = if is_last { epilogue.activation } else { Activation::Identity };
         let bounds = activation.bounds().filter(|_| activation != Activation::Identity);
         let tiles = rows.div_ceil(shape.rows);
         let (tile_rows, taller_tiles) = (rows / tiles, rows % tiles);
-        let panel_bytes = block.depth.len() * shape.columns * size_of::<f32>();
-        let prefetches = right.in_place_stride.is_none()
-            && tiles > UNPREFETCHED_TILES
-            && (first_visit || !self.stay_cached(panels.len()));
-        let ahead_lines = (3 * shape.columns * size_of::<f32>()).div_ceil(CACHE_LINE * tiles);
+        let triples = tiles * (block.depth.len() / 3);
+        // The panels are fetched by the first block of rows that needs them, and then the next rows are.
+        let fetches_panels = right.in_place_stride.is_none()
+            && rows > UNPREFETCHED_ROWS
+            && (block.rows.start == task_rows.start || !self.stay_cached(panels.len()));
+        let mut ahead = match self.left {
+            Left::Stored(left) if !fetches_panels && left.stride <= 2 * block.depth.len() && FETCH_ROWS > 0 => {
+                let next = left.values.as_ptr().wrapping_add(block.rows.end * left.stride);
+                Ahead::spread(next, rows.min(task_rows.end - block.rows.end) * left.stride, triples * panels.len())
+            }
+            _ => Ahead::NOTHING,
+        };
+        if fetches_panels {
+            ahead = Ahead::spread(null(), block.depth.len() * shape.columns, triples);
+        }
         let offsets_start =
-            right.scales.map_or(0, |scales| block.depth.start / right.block_depth * scales.columns.len());
+            right.scales.map_or(0, |scales| block.depth.start / right.block_depth * scales.offsets_stride);
 
         for index in panels.clone() {
             let first = index * shape.columns;
             let columns = shape.columns.min(right.columns - first);
             let vectors = columns.div_ceil(shape.lanes);
             let (panel, panel_stride) = self.panel(index, block.depth.start);
-            let ahead = match (index + 1 < panels.end, is_last) {
-                (true, _) => self.panel(index + 1, block.depth.start).0,
-                (false, false) => self.panel(panels.start, block.depth.end).0,
-                (false, true) => self.panel(panels.start, 0).0,
-            };
+            self.prefetch_columns(first + shape.columns, offsets_start);
+            if fetches_panels {
+                let next = match (index + 1 < panels.end, is_last) {
+                    (true, _) => self.panel(index + 1, block.depth.start).0,
+                    (false, false) => self.panel(panels.start, block.depth.end).0,
+                    (false, true) if block.rows.end < task_rows.end => self.panel(panels.start, 0).0,
+                    (false, true) if right.to_next > 0 => self.panel(panels.start, 0).0.wrapping_add(right.to_next),
+                    // The next layer's weights often follow.
+                    (false, true) => panel.wrapping_add(block.depth.len() * panel_stride),
+                };
+                ahead.next = next.cast();
+            }
             let at = block.rows.start * out_stride + first;
             let out = self.out.as_mut_ptr().wrapping_add(at);
             let mut strip = Strip {
@@ -251,9 +309,7 @@ impl Product<'_> {
                 row_offsets: block.offsets,
                 column_offsets: right.scales.map_or(null(), |scales| scales.offsets[offsets_start + first..].as_ptr()),
                 bounds,
-                ahead: ahead.cast(),
-                ahead_end: ahead.cast::<u8>().wrapping_add(if prefetches { panel_bytes } else { 0 }),
-                ahead_lines,
+                ahead,
             };
             for (height, count) in [(tile_rows + 1, taller_tiles), (tile_rows, tiles - taller_tiles)] {
                 if count > 0 {
@@ -262,6 +318,7 @@ impl Product<'_> {
                     unsafe { tile::run(right.level, height, vectors, &mut strip) };
                 }
             }
+            ahead = strip.ahead;
             if bounds.is_none() {
                 // SAFETY: as above.
                 unsafe { activation.apply_rows(right.level, out, rows, columns, *out_stride) };

@@ -6,6 +6,8 @@
 
 #![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
 
+use std::any::TypeId;
+
 use crate::simd::{self, CACHE_LINE, Isa, Level};
 
 /// The largest tile of an instruction set.
@@ -37,8 +39,31 @@ impl TileShape {
     }
 }
 
+/// Only AVX-512 has the registers for paired steps.
+pub(super) const PAIRED_LANES: usize = 16;
 /// With fewer rows, a paired step waits for its own results and gains nothing.
 pub(super) const MIN_PAIRED_ROWS: usize = 4;
+
+/// Memory that will be wanted next, fetched at an even pace while tiles compute.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    pub next: *const u8,
+    /// The prefetches for every three steps, and the bytes from one to the next.
+    pub count: usize,
+    pub pace: usize,
+}
+
+impl Ahead {
+    pub const NOTHING: Self = Self { next: std::ptr::null(), count: 0, pace: 0 };
+
+    /// Spreads `len` values from `start` over `triples` times three steps.
+    #[inline]
+    pub fn spread(start: *const f32, len: usize, triples: usize) -> Self {
+        let bytes = (len * size_of::<f32>()).div_ceil(triples.max(1));
+        let count = bytes.div_ceil(CACHE_LINE);
+        Self { next: start.cast(), count, pace: bytes.div_ceil(count.max(1)) }
+    }
+}
 
 /// Tiles of equal height, one below the other, over one panel.
 #[derive(Clone, Copy)]
@@ -65,10 +90,7 @@ pub(super) struct Strip {
     pub row_offsets: *const f32,
     pub column_offsets: *const f32,
     pub bounds: Option<(f32, f32)>,
-    /// Memory that will be wanted next, and how many of its lines to ask for every three steps.
-    pub ahead: *const u8,
-    pub ahead_end: *const u8,
-    pub ahead_lines: usize,
+    pub ahead: Ahead,
 }
 
 /// Computes `strip` with tiles of `rows` by `vectors`, and moves it on to the rows below.
@@ -144,13 +166,12 @@ unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(isa: I, strip: &
     let mut cursor =
         Cursor { left: strip.left, left_stride: strip.left_stride, panel: strip.panel, stride: strip.panel_stride };
     let (mut ahead, triples) = (strip.ahead, strip.depth / 3);
-    let ahead_lines = if ahead < strip.ahead_end { strip.ahead_lines } else { 0 };
     macro_rules! for_triples {
         ($body:block) => {
             for _ in 0..triples {
-                for _ in 0..ahead_lines {
-                    simd::prefetch_l2(ahead);
-                    ahead = ahead.wrapping_add(CACHE_LINE);
+                for _ in 0..ahead.count {
+                    simd::prefetch_l2(ahead.next);
+                    ahead.next = ahead.next.wrapping_add(ahead.pace);
                 }
                 $body
             }
@@ -166,14 +187,25 @@ unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(isa: I, strip: &
     }
     // SAFETY: the steps cover `depth` values of each row, and all else stays within the tile.
     unsafe {
-        if const { I::LANES == 16 && VECTORS > 1 && ROWS >= MIN_PAIRED_ROWS } && !strip.row_offsets.is_null() {
+        if const { I::LANES == PAIRED_LANES && VECTORS > 1 && ROWS >= MIN_PAIRED_ROWS } && !strip.row_offsets.is_null()
+        {
             let column_offsets = read_vectors::<I, VECTORS>(isa, strip.column_offsets);
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
                     sums[row][vector] = isa.add(isa.splat(*strip.row_offsets.add(row)), column_offsets[vector]);
                 }
             }
-            for_triples!({ cursor.paired_steps::<I, ROWS, VECTORS>(isa, &mut sums) });
+            match TypeId::of::<I>() {
+                #[cfg(target_arch = "x86_64")]
+                id if id == TypeId::of::<simd::Avx512>() && VECTORS == 2 && triples > 0 => {
+                    // The guard proves that the cast changes no type. Scaled weights are always packed.
+                    let sums = &mut *(&raw mut sums).cast();
+                    let left = (cursor.left, cursor.left_stride);
+                    super::paired_avx512::steps::<ROWS>(sums, left, cursor.panel, triples, &mut ahead);
+                    cursor.advance(3 * triples);
+                }
+                _ => for_triples!({ cursor.paired_steps::<I, ROWS, VECTORS>(isa, &mut sums) }),
+            }
         } else if const { ROWS * VECTORS <= 4 } {
             // So few sums would each wait for their last step, so three sets take turns.
             let (mut second, mut third) = (sums, sums);
@@ -197,7 +229,7 @@ unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(isa: I, strip: &
         for _ in 3 * triples..strip.depth {
             cursor.step::<I, ROWS, VECTORS>(isa, &mut sums);
         }
-        strip.ahead = ahead;
+        strip.ahead.next = ahead.next;
         finish::<I, ROWS, VECTORS>(isa, &*strip, sums);
     }
 }
@@ -305,7 +337,7 @@ unsafe fn finish<I: Isa, const ROWS: usize, const VECTORS: usize>(
                 bias[vector] = read_columns!(strip.bias, vector);
             }
         }
-        if const { I::LANES == 16 } && !strip.row_scales.is_null() {
+        if const { I::LANES == PAIRED_LANES } && !strip.row_scales.is_null() {
             let column_scales = read_vectors::<I, VECTORS>(isa, strip.column_scales);
             for_sums!(|row, vector, sum| {
                 let scaled = isa.mul(*sum, isa.splat(*strip.row_scales.add(row)));

@@ -15,12 +15,13 @@ const MAX_DOT_ROWS: usize = 3;
 pub fn with_panels<R>(right: Unpacked<'_>, work: impl FnOnce(Panels<'_>) -> R) -> R {
     let level = simd::level();
     pool::with_scratch(right.depth * right.columns.next_multiple_of(level.lanes()), |values| {
-        pack(right, values);
+        fill_panels(right, values);
         work(Panels::plain(level, right.depth, right.columns, values))
     })
 }
 
-fn pack(right: Unpacked<'_>, values: &mut [f32]) {
+/// Writes every panel of `right`, one after the other.
+pub fn fill_panels(right: Unpacked<'_>, values: &mut [f32]) {
     let level = simd::level();
     let width = TileShape::of(level).columns;
     let panel_len = (right.depth * width).max(1);

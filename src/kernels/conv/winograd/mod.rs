@@ -20,10 +20,11 @@ use tiles::Tiles;
 
 use super::{ExpectedOutput, Filters};
 use crate::error::Result;
-use crate::kernels::gemm::{self, Addend, Epilogue, Matrix, PackedMatrices, Packing, TileShape, Unpacked};
+use crate::kernels::gemm::{self, Addend, Epilogue, Matrix, PackedMatrices, Packing, TileShape, Unpacked, Usage};
 use crate::kernels::slide::Slide;
 use crate::pool::{self, SharedOutput};
 use crate::simd::{self, Isa, MAX_LANES};
+use crate::tensor::Buffer;
 
 /// The multiply-adds that are worth handing to another thread.
 const GRAIN: usize = 1 << 18;
@@ -33,8 +34,8 @@ const BLOCK_PERCENT: usize = 45;
 /// than one that overflows the cache.
 const MIN_BLOCK_HEIGHT: usize = 3;
 const MAX_BLOCK_HEIGHT: usize = 4;
-/// With less than this for each, threads share one block, and each reads only its part of the weights.
-const SHARED_BELOW_HEIGHT: usize = 2;
+/// The least that makes it worth a thread's while to read all the weights.
+const MIN_THREAD_HEIGHT: usize = 2;
 
 #[derive(Debug)]
 pub(super) struct Winograd {
@@ -46,16 +47,18 @@ pub(super) struct Winograd {
 impl Winograd {
     pub fn new(filters: &Filters<'_>, variant: Variant, expected: Option<ExpectedOutput>) -> Result<Self> {
         let (level, Filters { inputs, outputs, .. }) = (simd::level(), *filters);
-        let by_tap = PackedMatrices::new(Unpacked::filters(filters.bytes, outputs, inputs, filters.taps()), Some(1))?;
+        let depth = inputs * filters.taps();
+        let mut by_tap = Buffer::of::<f32>(depth * outputs.next_multiple_of(level.lanes()))?;
+        gemm::fill_panels(Unpacked::filters(filters.bytes, outputs, inputs, filters.taps()), by_tap.as_mut_slice());
         let [height, width] = variant.axes();
-        let expected_rows = Some(variant.tiles(filters, expected));
-        let packing = Packing { matrices: variant.points(), depth: inputs, columns: outputs, expected_rows };
+        let usage = Usage::Often(Some(variant.tiles(filters, expected)));
+        let packing = Packing { matrices: variant.points(), depth: inputs, columns: outputs, usage };
         let weights = PackedMatrices::filled_by(packing, &|point, columns, panel| {
             let (along_height, along_width) =
                 (height.filter_row(point / width.points), width.filter_row(point % width.points));
             let factors: Vec<f32> =
                 along_height.iter().flat_map(|y| along_width.iter().map(move |x| (y * x) as f32)).collect();
-            let taps = by_tap.panels(0).plain_panel(columns);
+            let taps = &by_tap.as_slice()[columns.start * depth..];
             simd::dispatch!(level, |isa| combine_taps(isa, taps, &factors, panel));
         })?;
         Ok(Self { variant, weights })
@@ -76,55 +79,39 @@ impl Winograd {
         let room = simd::caches().l2 * BLOCK_PERCENT / 100;
         let block = (room / tile_bytes / shape.rows).clamp(MIN_BLOCK_HEIGHT, MAX_BLOCK_HEIGHT) * shape.rows;
         let threads = pool::threads().min(count.saturating_mul(points * inputs * outputs) / GRAIN).max(1);
-        if threads > 1 && count < threads * SHARED_BELOW_HEIGHT * shape.rows {
-            return self.run_block(&tiles, 0..count, true);
-        }
-        let blocks = count.div_ceil(block).next_multiple_of(threads);
-        let run_block = |index| self.run_block(&tiles, pool::split(count, blocks, index), false);
-        if threads == 1 { (0..blocks).for_each(run_block) } else { pool::for_each(blocks, run_block) }
+        // With too few tiles to go round, threads split the output channels and each transforms all the tiles.
+        let panels = outputs.div_ceil(shape.columns);
+        let by_tiles = (count / (MIN_THREAD_HEIGHT * shape.rows)).max(threads.div_ceil(panels)).min(threads).min(count);
+        let (blocks, parts) = (count.div_ceil(block).next_multiple_of(by_tiles), (threads / by_tiles).min(panels));
+        let run_block = |task| {
+            let part = pool::split(panels, parts, task / blocks);
+            let channels = part.start * shape.columns..outputs.min(part.end * shape.columns);
+            self.run_block(&tiles, pool::split(count, blocks, task % blocks), channels);
+        };
+        if threads == 1 { (0..blocks).for_each(run_block) } else { pool::for_each(blocks * parts, run_block) }
     }
 
-    fn run_block(&self, tiles: &Tiles<'_>, range: Range<usize>, shared: bool) {
+    fn run_block(&self, tiles: &Tiles<'_>, range: Range<usize>, channels: Range<usize>) {
         let (points, rows) = (self.variant.points(), range.len());
         let [left_stride, out_stride] =
-            [self.weights.depth(), self.weights.columns()].map(|len| len.next_multiple_of(MAX_LANES));
+            [self.weights.depth(), channels.len()].map(|len| len.next_multiple_of(MAX_LANES));
         // Each point has a slot. An odd number of lines spreads the slots over the cache's sets.
         let slot_len = ((rows * left_stride.max(out_stride) / MAX_LANES) | 1) * MAX_LANES;
-        // Taken in order, each product can overwrite the operand of the one before.
-        let first_operand = if shared { points } else { 1 };
-        let for_each = |len: usize, work: &(dyn Fn(Range<usize>) + Sync)| {
-            if shared { pool::for_each_range(len, 1, work) } else { work(0..len) }
-        };
-        pool::with_scratch((first_operand + points) * slot_len, |slots: &mut [f32]| {
-            let slots = SharedOutput::new(slots);
-            for_each(rows, &|rows| {
-                for row in rows {
-                    // SAFETY: each tile has its own row in every slot.
-                    unsafe {
-                        let to = slots.as_mut_ptr().add(first_operand * slot_len + row * left_stride);
-                        tiles.evaluate(range.start + row, to, slot_len);
-                    }
-                }
-            });
-            for_each(points, &|points| {
-                for point in points {
-                    // SAFETY: the two slots differ, and no other task uses them now.
-                    let (values, out) = unsafe {
-                        (
-                            slots.slice((first_operand + point) * slot_len, slot_len),
-                            slots.slice(point * slot_len, slot_len),
-                        )
-                    };
-                    let left = Matrix { values, rows, stride: left_stride };
-                    gemm::multiply(left, self.weights.panels(point), out, out_stride, &Epilogue::default());
-                }
-            });
-            for_each(rows, &|rows| {
-                for row in rows {
-                    // SAFETY: as above, and tiles of the output do not overlap.
-                    unsafe { tiles.interpolate(range.start + row, slots.as_mut_ptr().add(row * out_stride), slot_len) };
-                }
-            });
+        pool::with_scratch((points + 1) * slot_len, |slots: &mut [f32]| {
+            for (row, tile) in range.clone().enumerate() {
+                // SAFETY: the tile exists, and has this row in each slot but the first.
+                unsafe { tiles.evaluate(tile, slots.as_mut_ptr().add(slot_len + row * left_stride), slot_len) };
+            }
+            // Each product overwrites the operand of the one before.
+            for point in 0..points {
+                let (out, values) = slots[point * slot_len..].split_at_mut(slot_len);
+                let (left, right) = (Matrix { values, rows, stride: left_stride }, self.weights.panels(point));
+                gemm::multiply(left, right.part(channels.clone()), out, out_stride, &Epilogue::default());
+            }
+            for (row, tile) in range.enumerate() {
+                // SAFETY: as above, and these channels of the tile belong to this task alone.
+                unsafe { tiles.interpolate(tile, &channels, slots.as_ptr().add(row * out_stride), slot_len) };
+            }
         });
     }
 }

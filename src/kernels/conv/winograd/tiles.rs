@@ -2,6 +2,8 @@
 
 #![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
 
+use std::ops::Range;
+
 use super::Variant;
 use super::points::{self, Algorithm};
 use crate::kernels::gemm::{Addend, Epilogue};
@@ -72,13 +74,13 @@ impl<'a> Tiles<'a> {
         unsafe { with_sizes!(self.evaluate_with(index, to, slot_len)) }
     }
 
-    /// Writes the outputs of tile `index` from the products at each point, `slot_len` apart.
+    /// Writes `channels` of the outputs of tile `index` from the products at each point, `slot_len` apart.
     ///
     /// # Safety
     /// As for `evaluate`, and nothing else may touch the tile's outputs.
-    pub unsafe fn interpolate(&self, index: usize, from: *const f32, slot_len: usize) {
+    pub unsafe fn interpolate(&self, index: usize, channels: &Range<usize>, from: *const f32, slot_len: usize) {
         // SAFETY: by the caller's promise.
-        unsafe { with_sizes!(self.interpolate_with(index, from, slot_len)) }
+        unsafe { with_sizes!(self.interpolate_with(index, channels, from, slot_len)) }
     }
 
     /// The image of a tile, and its first output along each axis.
@@ -156,12 +158,13 @@ impl<'a> Tiles<'a> {
         &self,
         isa: I,
         index: usize,
+        channels: &Range<usize>,
         from: *const f32,
         slot_len: usize,
     ) {
         let ([height, width], (image, [top, left])) = (self.slides, self.locate(index, [OY, OX]));
         let pitch = [height.dilation * width.output * self.outputs, width.dilation * self.outputs];
-        let corner = ((image * height.output + top) * width.output + left) * self.outputs;
+        let corner = ((image * height.output + top) * width.output + left) * self.outputs + channels.start;
         let rows = (0..OY).take_while(|y| top + y * height.dilation < height.output).count();
         let columns = (0..OX).take_while(|x| left + x * width.dilation < width.output).count();
         let out = self.out.as_mut_ptr().wrapping_add(corner);
@@ -173,10 +176,10 @@ impl<'a> Tiles<'a> {
         let bounds = self.epilogue.activation.bounds();
         let (low, high) = bounds.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
 
-        for at in (0..self.outputs).step_by(I::LANES) {
-            let count = I::LANES.min(self.outputs - at);
+        for at in (0..channels.len()).step_by(I::LANES) {
+            let count = I::LANES.min(channels.len() - at);
             let bias = match self.epilogue.bias {
-                Some(bias) => isa.load_partial(&bias[at..]),
+                Some(bias) => isa.load_partial(&bias[channels.start + at..]),
                 None => isa.zero(),
             };
             let mut half = [[isa.zero(); OX]; PY];
@@ -211,7 +214,13 @@ impl<'a> Tiles<'a> {
         for y in (0..rows).filter(|_| bounds.is_none()) {
             // SAFETY: these are the pixels just written.
             unsafe {
-                self.epilogue.activation.apply_rows(self.level, out.add(y * pitch[0]), columns, self.outputs, pitch[1])
+                self.epilogue.activation.apply_rows(
+                    self.level,
+                    out.add(y * pitch[0]),
+                    columns,
+                    channels.len(),
+                    pitch[1],
+                )
             };
         }
     }

@@ -1,0 +1,120 @@
+//! Memory for packed weights.
+//!
+//! Weights are read once per run, so with small pages a tenth of a product's time goes to translating addresses. Few
+//! layers fill a huge page, so they are laid one after the other in shared regions of huge pages. That also puts
+//! a layer's weights where the layer before it prefetches.
+
+use std::sync::{Arc, Weak};
+
+use memmap2::{MmapOptions, MmapRaw};
+use parking_lot::Mutex;
+
+use crate::error::Result;
+use crate::simd::CACHE_LINE;
+use crate::tensor::Buffer;
+
+const HUGE_PAGE: usize = 2 << 20;
+/// Address space only: pages take memory once they are written.
+const REGION_LEN: usize = 256 << 20;
+/// Smaller weights come from the heap, so that a tiny model does not pay for a huge page.
+const SHARED_FROM: usize = 32 << 10;
+
+/// The region being filled, and its first unused byte. No byte is handed out twice.
+static OPEN_REGION: Mutex<(Weak<MmapRaw>, usize)> = Mutex::new((Weak::new(), 0));
+
+/// Zeroed values that start on a cache line.
+#[derive(Debug)]
+pub(super) enum Storage {
+    Own(Buffer),
+    Shared { region: Arc<MmapRaw>, start: usize, len: usize },
+}
+
+impl Storage {
+    /// For weights that are dropped after one run.
+    pub fn transient(len: usize) -> Result<Self> {
+        Buffer::of::<f32>(len).map(Self::Own)
+    }
+
+    pub fn lasting(len: usize) -> Result<Self> {
+        let bytes = len.saturating_mul(size_of::<f32>());
+        if !(SHARED_FROM..REGION_LEN / 8).contains(&bytes) {
+            return Self::transient(len);
+        }
+        let mut open = OPEN_REGION.lock();
+        let (region, start) = match open.0.upgrade() {
+            Some(region) if open.1 + bytes <= REGION_LEN => (region, open.1),
+            _ => {
+                // Under a limit on address space, the weights may still fit by themselves.
+                let Ok(region) = MmapOptions::new().len(REGION_LEN).no_reserve_swap().map_anon().map(MmapRaw::from)
+                else {
+                    return Self::transient(len);
+                };
+                // Advice may be refused, and the memory works either way.
+                #[cfg(target_os = "linux")]
+                let _ = region.advise(memmap2::Advice::HugePage);
+                let start = region.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+                (Arc::new(region), start)
+            }
+        };
+        *open = (Arc::downgrade(&region), start + bytes.next_multiple_of(CACHE_LINE));
+        Ok(Self::Shared { region, start, len })
+    }
+
+    #[inline]
+    pub fn values(&self) -> &[f32] {
+        match self {
+            Self::Own(buffer) => buffer.as_slice(),
+            // SAFETY: this part of the region is mapped, aligned and ours alone.
+            Self::Shared { region, start, len } => unsafe {
+                std::slice::from_raw_parts(region.as_ptr().add(*start).cast(), *len)
+            },
+        }
+    }
+
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        match self {
+            Self::Own(buffer) => buffer.as_mut_slice(),
+            // SAFETY: as in `values`.
+            Self::Shared { region, start, len } => unsafe {
+                std::slice::from_raw_parts_mut(region.as_mut_ptr().add(*start).cast(), *len)
+            },
+        }
+    }
+}
+
+impl Drop for Storage {
+    /// Returns the memory at once, since another model may keep the region alive.
+    fn drop(&mut self) {
+        /// A multiple of every page size in use.
+        const PAGE: usize = 64 << 10;
+        if let Self::Shared { region, start, len } = self {
+            let base = region.as_ptr().addr();
+            let (first, end) =
+                ((base + *start).next_multiple_of(PAGE), (base + *start + *len * size_of::<f32>()) / PAGE * PAGE);
+            if first < end {
+                // SAFETY: these whole pages hold nothing but our values, which nobody reads again.
+                let _ = unsafe {
+                    region.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, first - base, end - first)
+                };
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neighbours_survive_a_drop() {
+        let mut parts: Vec<Storage> = (0..3).map(|_| Storage::lasting(70_001).unwrap()).collect();
+        for part in &mut parts {
+            assert!(
+                part.values().as_ptr().addr().is_multiple_of(CACHE_LINE) && part.values().iter().all(|&x| x == 0.0)
+            );
+            part.values_mut().fill(1.0);
+        }
+        parts.remove(1);
+        assert!(parts.iter().all(|part| part.values() == [1.0; 70_001]));
+    }
+}
