@@ -71,3 +71,33 @@ fn attend(op: &Attention, call: Call<'_, '_>, mask: Option<(&[usize], &[f32])>) 
     job.run(call.outputs[0].as_mut_slice(), [queries * heads * value_depth, value_depth, heads * value_depth]);
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cpu::bind::testing::Case;
+    use crate::ir::View;
+    use crate::kernels::testing::sweep;
+    use crate::tensor::{DType, Dim};
+
+    #[test]
+    fn views_of_one_projection_match_the_decomposition() {
+        sweep(10, |random| {
+            let (mut case, len, width) = (Case::default(), random.pick(&[1, 3, 9]), random.size(2, 5));
+            // Four heads of queries, and two each of keys and values.
+            let mut inputs = vec![case.random(random, DType::F32, &[2, len, 8, width], 2.0); 3];
+            let heads = View::dense(case.b.dims(inputs[0])).transposed(&[0, 2, 1, 3]);
+            let part = |(first, count): (usize, usize)| heads.clone().sliced(1, &first.into(), 1, &count.into());
+            let mask_shape = [2, 4, len, len].map(|len| random.pick(&[1, len]));
+            inputs.extend(random.flag().then(|| case.random(random, DType::F32, &mask_shape, 3.0)));
+            let attention = Attention {
+                views: [(0, 4), (4, 2), (6, 2)].map(part),
+                scale: 0.4,
+                causal_offset: random.pick(&[None, Some(0i64), Some(2), Some(-2)]).map(Dim::from),
+                zero_masked_rows: random.flag(),
+            };
+            let mixed = case.b.apply(attention, &inputs).unwrap();
+            case.check(&[mixed], 1e-5);
+        });
+    }
+}

@@ -24,3 +24,91 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
         program.run(output.shape(), &inputs.collect::<SmallVec<[_; 8]>>(), output.bytes_mut())
     }))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::backend::cpu::bind::testing::{Case, random_shape};
+    use crate::ir::ops::Binary::{self, *};
+    use crate::ir::ops::Unary::*;
+    use crate::ir::ops::{Chain, Function, Step};
+    use crate::kernels::testing::sweep;
+    use crate::tensor::DType::{self, *};
+    use crate::tensor::Tensor;
+
+    const ARITHMETIC: [Binary; 11] = [Add, Sub, Mul, Div, Rem, Mod, Min, Max, Equal, Less, LessOrEqual];
+
+    #[test]
+    fn float_functions_match_the_reference() {
+        let special = [0.0, 1.0, -1.0, 0.5, 2.5, -1.5, 1e-20, 30.0, -30.0, f64::INFINITY, f64::NAN];
+        sweep(1, |random| {
+            for (dtype, tolerance) in [(F32, 1e-6), (F64, 1e-12), (F16, 1e-3)] {
+                let mut case = Case::default();
+                let mut values = || {
+                    let mut values: Vec<f64> = random.floats(26, 4.0).into_iter().map(f64::from).collect();
+                    values.splice(random.size(0, 1)..1, special);
+                    Tensor::from_floats(dtype, &[36], &values[..36]).unwrap()
+                };
+                let (x, y) = (case.feed(values()), case.feed(values()));
+                let exact = [Abs, Neg, Sign, Relu, IsNan, Floor, Ceil, Round, Clip { min: 1.0, max: -1.0 }];
+                let common = [Sqrt, Reciprocal, Exp, Log, Log1p, Sin, Cos, Tanh, Erf, Sigmoid, Softplus, Silu, Gelu];
+                let rare = [Tan, Asin, Acos, Atan, Sinh, Cosh, Asinh, Acosh, Atanh, HardSwish, Elu { alpha: 2.0 }];
+                let unary = exact.into_iter().chain(common).chain(rare);
+                let mut outputs: Vec<_> = unary.map(|function| case.b.unary(function, x).unwrap()).collect();
+                outputs
+                    .extend(ARITHMETIC.into_iter().chain([Pow]).map(|function| case.b.binary(function, x, y).unwrap()));
+                outputs.extend([2.0, 3.0, 4.0, -1.0, 0.5, -0.5, 1.5].map(|by| case.b.with_scalar(Pow, x, by).unwrap()));
+                case.check(&outputs, tolerance);
+            }
+        });
+    }
+
+    #[test]
+    fn integer_functions_and_their_errors_match_the_reference() {
+        sweep(12, |random| {
+            let (mut case, dtype) = (Case::default(), random.pick(&[I64, I32, U8, I8]));
+            let [x, y] = [0; 2].map(|_| case.random(random, dtype, &[37], 100.0));
+            let mut outputs = [Abs, Neg, Sign, Relu, Not].map(|function| case.b.unary(function, x).unwrap()).to_vec();
+            outputs.extend(ARITHMETIC.into_iter().chain([And, Or, Xor]).map(|f| case.b.binary(f, x, y).unwrap()));
+            let [p, q] = [0; 2].map(|_| case.random(random, Bool, &[37], 1.0));
+            outputs.extend([And, Or, Xor, Equal, Add, Mul].map(|function| case.b.binary(function, p, q).unwrap()));
+            outputs.extend([case.b.unary(Not, p).unwrap(), case.b.select(p, x, y).unwrap()]);
+            case.check(&outputs, 0.0);
+        });
+    }
+
+    #[test]
+    fn casts_match_the_reference() {
+        const TYPES: [DType; 11] = [F32, F64, F16, BF16, I64, I32, I16, U16, I8, U8, Bool];
+        sweep(1, |random| {
+            for from in TYPES {
+                let mut case = Case::default();
+                let x = case.random(random, from, &[70], 400.0);
+                let outputs = TYPES.map(|to| case.b.cast(x, to).unwrap());
+                case.check(&outputs, 0.0);
+            }
+        });
+    }
+
+    #[test]
+    fn chains_broadcast_like_the_reference() {
+        sweep(25, |random| {
+            let (mut case, shape) = (Case::default(), random_shape(random, 6000));
+            let inputs = [0; 4].map(|_| {
+                let own = shape[random.size(0, 1)..].iter().map(|&len| random.pick(&[1, len, len]));
+                let own: Vec<usize> = own.collect();
+                case.random(random, F32, &own, 2.0)
+            });
+            let step = |function, operands: &[usize], dtype| Step { function, operands: operands.to_vec(), dtype };
+            let steps = vec![
+                step(Function::Binary(Sub), &[0, 1], F32),
+                step(Function::Binary(Less), &[2, 4], Bool),
+                step(Function::Unary(Abs), &[4], F32),
+                step(Function::Binary(Mul), &[6, 3], F32),
+                step(Function::Binary(Add), &[7, 7], F32),
+                step(Function::Select, &[5, 8, 6], F32),
+            ];
+            let outputs = [case.b.apply(Chain { steps }, &inputs).unwrap(), case.b.add(inputs[0], inputs[1]).unwrap()];
+            case.check(&outputs, 0.0);
+        });
+    }
+}

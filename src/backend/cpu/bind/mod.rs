@@ -5,6 +5,8 @@ mod elementwise;
 mod movement;
 mod reduce;
 mod sizes;
+#[cfg(test)]
+mod testing;
 mod window;
 
 use super::kernel::{Binding, Packings, Site};

@@ -97,3 +97,55 @@ pub(super) fn with_positions(indices: &TensorView<'_>, len: usize, work: impl Fn
         Ok(())
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cpu::bind::testing::{Case, random_shape};
+    use crate::ir::ops::Span;
+    use crate::kernels::testing::sweep;
+    use crate::tensor::Dim;
+
+    const TYPES: [DType; 4] = [DType::F32, DType::U8, DType::F16, DType::I64];
+
+    #[test]
+    fn views_and_concatenation_match_the_reference() {
+        sweep(20, |random| {
+            let (mut case, dtype, mut shape) = (Case::default(), random.pick(&TYPES), random_shape(random, 1500));
+            let (axis, x) = (random.size(0, shape.len() - 1), case.random(random, dtype, &shape, 99.0));
+            let backwards =
+                Span { axis, start: (shape[axis] - 1).into(), step: -2, len: shape[axis].div_ceil(2).into() };
+            let mut outputs = vec![case.b.slice(x, vec![backwards]).unwrap(), case.b.move_axis(x, axis, 0).unwrap()];
+            shape[axis] = random.size(0, 3);
+            let y = case.random(random, dtype, &shape, 99.0);
+            outputs.push(case.b.concat(&[x, y, x], axis).unwrap());
+            case.check(&outputs, 0.0);
+        });
+    }
+
+    #[test]
+    fn padding_matches_the_reference() {
+        sweep(30, |random| {
+            let (mut case, dtype, shape) = (Case::default(), random.pick(&TYPES), random_shape(random, 100));
+            let mode = random.pick(&[PadMode::Constant, PadMode::Edge, PadMode::Reflect, PadMode::Wrap]);
+            let mut amount = |len: usize| Dim::from(random.pick(&[0, 0, 0, 1, 5, -(len as i64 / 2)]));
+            let pads = shape.iter().map(|&len| (amount(len), amount(len))).collect();
+            let inputs = [case.random(random, dtype, &shape, 99.0), case.random(random, dtype, &[], 2.0)];
+            let padded = case.b.apply(Pad { mode, pads }, &inputs[..if mode == PadMode::Constant { 2 } else { 1 }]);
+            case.check(&[padded.unwrap()], 0.0);
+        });
+    }
+
+    #[test]
+    fn gathers_and_their_errors_match_the_reference() {
+        sweep(20, |random| {
+            let (mut case, dtype, shape) = (Case::default(), random.pick(&TYPES), random_shape(random, 100));
+            let (axis, index_type) = (random.size(0, shape.len() - 1), random.pick(&[DType::I32, DType::I64]));
+            let (count, reach) = (random.size(1, 40), shape[axis] as f32 * random.pick(&[1.0, 1.0, 1.0, 2.0]));
+            let (x, indices) =
+                (case.random(random, dtype, &shape, 99.0), case.random(random, index_type, &[count], reach));
+            let gathered = case.b.gather(x, indices, axis).unwrap();
+            case.check(&[gathered], 0.0);
+        });
+    }
+}

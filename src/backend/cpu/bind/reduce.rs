@@ -98,3 +98,55 @@ fn layer_norm(site: &Site<'_>) -> Result<Kernel> {
         Ok(())
     }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cpu::bind::testing::{Case, random_shape};
+    use crate::kernels::testing::sweep;
+    use crate::tensor::Tensor;
+
+    #[test]
+    fn reductions_of_other_types_match_the_reference() {
+        sweep(12, |random| {
+            let (mut case, shape) = (Case::default(), random_shape(random, 100));
+            let axes: Vec<usize> = (0..shape.len()).filter(|_| random.flag()).collect();
+            let dtype = random.pick(&[DType::I64, DType::I32, DType::Bool]);
+            let x = case.random(random, dtype, &shape, 99.0);
+            let reductions = &[Reduction::Sum, Reduction::Max, Reduction::Min][usize::from(dtype == DType::Bool)..];
+            let outputs: Vec<_> =
+                reductions.iter().map(|&reduction| case.b.reduce(reduction, x, &axes).unwrap()).collect();
+            case.check(&outputs, 0.0);
+        });
+    }
+
+    #[test]
+    fn searches_break_ties_and_find_nan_like_the_reference() {
+        sweep(30, |random| {
+            let (mut case, shape) = (Case::default(), random_shape(random, 1200));
+            let (dtype, odd) = random.pick(&[(DType::F32, 0.0), (DType::F32, f64::NAN), (DType::I64, 0.0)]);
+            let values = random.floats(shape.iter().product(), 9.0);
+            let values: Vec<f64> = values.iter().map(|&x| if x > 8.8 { odd } else { x.trunc().into() }).collect();
+            let x = case.feed(Tensor::from_floats(dtype, &shape, &values).unwrap());
+            let search =
+                ArgReduce { axis: random.size(0, shape.len() - 1), greatest: random.flag(), last: random.flag() };
+            let found = case.b.apply(search, &[x]).unwrap();
+            case.check(&[found], 0.0);
+        });
+    }
+
+    #[test]
+    fn float_lines_match_the_reference() {
+        sweep(6, |random| {
+            let (mut case, shape) = (Case::default(), random_shape(random, 100));
+            let (axis, x) = (random.size(0, shape.len() - 1), case.random(random, DType::F32, &shape, 3.0));
+            let [scale, bias] = [0; 2].map(|_| case.random(random, DType::F32, &shape[shape.len() - 1..], 1.0));
+            let outputs = [
+                case.b.reduce(Reduction::Mean, x, &[axis]),
+                case.b.apply(Softmax { axis, log: random.flag() }, &[x]),
+                case.b.apply(LayerNorm { epsilon: 0.01, centered: random.flag() }, &[x, scale, bias]),
+            ];
+            case.check(&outputs.map(Result::unwrap), 1e-5);
+        });
+    }
+}

@@ -1,0 +1,77 @@
+//! Compares kernels with the reference evaluation, on graphs that no optimizer has touched.
+
+use crate::backend::cpu::kernel::Packings;
+use crate::backend::cpu::program::Program;
+use crate::backend::{Executable, interpreter};
+use crate::error::Result;
+use crate::ir::{Builder, ValueId};
+use crate::kernels::testing::Random;
+use crate::simd;
+use crate::tensor::{Bindings, DType, Input, Output, Tensor, TensorType, Value};
+
+/// A graph under construction, with values for its inputs.
+#[derive(Default)]
+pub struct Case {
+    pub b: Builder,
+    inputs: Vec<Value>,
+}
+
+impl Case {
+    pub fn feed(&mut self, tensor: Tensor) -> ValueId {
+        let input = self.b.input(TensorType::of(&tensor));
+        self.inputs.push(tensor.into());
+        input
+    }
+
+    /// An input with values between `-scale` and `scale`, cut to whole numbers for integer types.
+    pub fn random(&mut self, random: &mut Random, dtype: DType, shape: &[usize], scale: f32) -> ValueId {
+        self.feed(random_tensor(random, dtype, shape, scale))
+    }
+
+    /// Checks that every node has a kernel, and that the outputs or the error match the reference's.
+    #[track_caller]
+    pub fn check(self, outputs: &[ValueId], tolerance: f64) {
+        let graph = self.b.finish(outputs);
+        let program = Program::compile(&graph, &Packings::default()).unwrap();
+        let context = format!("on {}:\n{}", simd::level().name(), program.describe());
+        assert!(!context.contains("# no kernel"), "{context}");
+        let (found, expected) = match (run(&program, &self.inputs), interpreter::evaluate(&graph, &self.inputs)) {
+            (Ok(found), Ok(expected)) => (found, expected),
+            (Err(found), Err(expected)) => return assert_eq!(found.to_string(), expected.to_string()),
+            (found, expected) => panic!("gave {:?}, not {:?}, {context}", found.err(), expected.err()),
+        };
+        for (found, expected) in found.iter().zip(&expected) {
+            let (found, expected) = (found.tensor().unwrap(), expected.tensor().unwrap());
+            assert_eq!((found.dtype(), found.shape()), (expected.dtype(), expected.shape()), "{context}");
+            if tolerance == 0.0 || !found.dtype().is_float() {
+                assert!(found.bytes() == expected.bytes(), "gave {found:?}, not {expected:?}, {context}");
+                continue;
+            }
+            for (at, (x, y)) in found.floats().unwrap().into_iter().zip(expected.floats().unwrap()).enumerate() {
+                let close = y.is_finite() && (x - y).abs() <= tolerance * y.abs().max(1.0);
+                assert!(close || x == y || (x.is_nan() && y.is_nan()), "element {at} is {x}, not {y}, {context}");
+            }
+        }
+    }
+}
+
+pub fn random_tensor(random: &mut Random, dtype: DType, shape: &[usize], scale: f32) -> Tensor {
+    let values = random.floats(shape.iter().product(), scale).into_iter().map(f64::from);
+    let values: Vec<f64> = values.map(|x| if dtype == DType::Bool { f64::from(x > 0.0) } else { x }).collect();
+    Tensor::from_floats(dtype, shape, &values).unwrap()
+}
+
+/// A shape of rank 1 to 4 with short axes and one of up to `longest`.
+pub fn random_shape(random: &mut Random, longest: usize) -> Vec<usize> {
+    let rank = random.size(1, 4);
+    let mut shape: Vec<usize> = (0..rank).map(|_| random.size(1, 4)).collect();
+    shape[random.size(0, rank - 1)] = random.size(1, longest.div_ceil(rank * rank));
+    shape
+}
+
+fn run(program: &Program, inputs: &[Value]) -> Result<Vec<Value>> {
+    let inputs: Vec<Input<'_>> = inputs.iter().cloned().map(Input::Owned).collect();
+    let mut outputs: Vec<Output<'_>> = program.plan.outputs.iter().map(|_| Output::Owned(None)).collect();
+    program.execute(&inputs, &mut outputs, &mut Bindings::default(), None)?;
+    Ok(outputs.into_iter().filter_map(Output::into_value).collect())
+}
