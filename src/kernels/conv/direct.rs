@@ -14,7 +14,7 @@ const GRAIN: usize = 1 << 17;
 
 #[derive(Debug)]
 pub(super) struct Direct {
-    pub weights: PackedMatrices,
+    weights: PackedMatrices,
     inputs: usize,
     groups: usize,
 }

@@ -12,6 +12,7 @@ mod windows;
 mod winograd;
 
 pub use transposed::TransposedConvolution;
+pub use windows::Axis;
 
 use super::gemm::{Epilogue, Usage};
 use super::slide::Slide;
@@ -87,11 +88,11 @@ impl Convolution {
         }
     }
 
-    /// The memory that the weights take.
-    pub fn bytes(&self) -> usize {
+    /// The algorithm's name, for traces.
+    pub fn algorithm(&self) -> &'static str {
         match &self.0 {
-            Algorithm::Direct(direct) => direct.weights.bytes(),
-            Algorithm::Winograd(winograd) => winograd.weights.bytes(),
+            Algorithm::Direct(_) => "direct",
+            Algorithm::Winograd(_) => "Winograd",
         }
     }
 }

@@ -89,7 +89,7 @@ fn check(random: &mut Random, case: Case) {
     match algorithm {
         Some(algorithm) => Convolution(algorithm).run(&slides, &input, out.slice(), &epilogue),
         None => TransposedConvolution::new(&filters, Usage::Often(None)).unwrap().run(
-            &slides,
+            &slides.map(Axis::from),
             &input,
             out.slice(),
             &epilogue,

@@ -12,7 +12,6 @@ use super::Filters;
 use super::windows::{Axis, Windows};
 use crate::error::Result;
 use crate::kernels::gemm::{self, Addend, Epilogue, PackedMatrices, Packing, Usage};
-use crate::kernels::slide::Slide;
 use crate::pool::{self, SharedOutput};
 use crate::simd;
 
@@ -52,10 +51,10 @@ impl Taps {
     }
 
     /// The first output of this phase, and the convolution that gives it and every `stride`th after it.
-    fn axis(&self, slide: &Slide) -> (usize, Axis) {
-        let Slide { input, output, stride, dilation, .. } = *slide;
+    fn axis(&self, whole: &Axis) -> (usize, Axis) {
+        let Axis { input, output, stride, dilation, origin, .. } = *whole;
         // Where the last tap puts the first input.
-        let reach = (self.last * dilation) as isize - slide.pad_before as isize;
+        let reach = (self.last * dilation) as isize + origin;
         let first = reach.rem_euclid(stride as isize) as usize;
         let axis = Axis {
             input,
@@ -84,20 +83,15 @@ impl TransposedConvolution {
         Ok(Self { phases, inputs: filters.inputs, outputs: filters.outputs, groups: filters.groups })
     }
 
-    /// The memory that the weights take.
-    pub fn bytes(&self) -> usize {
-        self.phases.iter().map(|phase| phase.weights.bytes()).sum()
-    }
-
-    /// Fills `out`, whose length gives the batch size. In `slides`, `pad_before` is what is cut from the start of the
-    /// output. The epilogue's addend cannot be the output.
-    pub fn run(&self, slides: &[Slide; 3], input: &[f32], out: &mut [f32], epilogue: &Epilogue<'_>) {
+    /// Fills `out`, whose length gives the batch size. Here an axis's `origin` is the output position where the first
+    /// tap puts the first input. The epilogue's addend cannot be the output.
+    pub fn run(&self, axes: &[Axis; 3], input: &[f32], out: &mut [f32], epilogue: &Epilogue<'_>) {
         assert!(!matches!(epilogue.addend, Addend::Output));
         if out.is_empty() {
             return;
         }
-        let batch = out.len() / self.outputs / slides.iter().map(|slide| slide.output).product::<usize>();
-        let all_phases = slides.iter().fold(1usize, |phases, slide| phases.saturating_mul(slide.stride));
+        let batch = out.len() / self.outputs / axes.iter().map(|whole| whole.output).product::<usize>();
+        let all_phases = axes.iter().fold(1usize, |phases, whole| phases.saturating_mul(whole.stride));
         if self.phases.len() < all_phases {
             // Some outputs meet no tap.
             for (pixel, out) in out.chunks_exact_mut(self.outputs).enumerate() {
@@ -110,8 +104,8 @@ impl TransposedConvolution {
         }
         let out = SharedOutput::new(out);
         for phase in &self.phases {
-            let placed = [0, 1, 2].map(|axis| phase.taps[axis].axis(&slides[axis]));
-            let job = PhaseJob { whole: self, phase, level: simd::level(), slides, placed, input, out: &out, epilogue };
+            let placed = [0, 1, 2].map(|axis| phase.taps[axis].axis(&axes[axis]));
+            let job = PhaseJob { whole: self, phase, level: simd::level(), axes, placed, input, out: &out, epilogue };
             let pixels = batch * placed.iter().map(|(_, axis)| axis.output).product::<usize>();
             let block = (BLOCK_LEN / self.outputs).max(60);
             // With few pixels, the product splits its weights among the threads instead.
@@ -155,7 +149,7 @@ struct PhaseJob<'a> {
     whole: &'a TransposedConvolution,
     phase: &'a Phase,
     level: simd::Level,
-    slides: &'a [Slide; 3],
+    axes: &'a [Axis; 3],
     placed: [(usize, Axis); 3],
     input: &'a [f32],
     out: &'a SharedOutput<'a, f32>,
@@ -197,16 +191,16 @@ impl PhaseJob<'_> {
                 }
                 // SAFETY: each pixel of the output belongs to one phase, and there to one task.
                 unsafe { self.out.slice(at, outputs) }.copy_from_slice(values);
-                (at, left_in_line) = (at + self.slides[2].stride * outputs, left_in_line - 1);
+                (at, left_in_line) = (at + self.axes[2].stride * outputs, left_in_line - 1);
             }
         });
     }
 
     fn output_pixel(&self, mut pixel: usize) -> usize {
         let (mut index, mut pitch) = (0, 1);
-        for ((first, axis), slide) in self.placed.iter().zip(self.slides).rev() {
-            index += (first + pixel % axis.output * slide.stride) * pitch;
-            (pixel, pitch) = (pixel / axis.output, pitch * slide.output);
+        for ((first, axis), whole) in self.placed.iter().zip(self.axes).rev() {
+            index += (first + pixel % axis.output * whole.stride) * pitch;
+            (pixel, pitch) = (pixel / axis.output, pitch * whole.output);
         }
         index + pixel * pitch
     }

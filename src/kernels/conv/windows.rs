@@ -11,7 +11,7 @@ use crate::simd::{self, Isa, Level};
 
 /// How a window moves along one axis. Unlike a [`Slide`], it may start inside the input.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Axis {
+pub struct Axis {
     pub input: usize,
     pub output: usize,
     pub kernel: usize,
@@ -29,6 +29,9 @@ impl From<Slide> for Axis {
 }
 
 impl Axis {
+    /// Stands for an axis that a tensor of lower rank lacks.
+    pub const UNIT: Self = Self { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, origin: 0 };
+
     #[inline(always)]
     fn position(&self, output: usize, tap: usize) -> isize {
         self.origin + (output * self.stride + tap * self.dilation) as isize

@@ -111,9 +111,4 @@ impl PackedMatrices {
     pub fn columns(&self) -> usize {
         self.columns
     }
-
-    /// The memory that they take.
-    pub fn bytes(&self) -> usize {
-        size_of_val(self.storage.values())
-    }
 }

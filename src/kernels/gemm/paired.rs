@@ -46,8 +46,8 @@ pub fn speedup(level: Level, rows: Option<usize>, depth: usize, columns: usize) 
     }
     // Cycles per row of the left side.
     let plain = depth as f32 * columns as f32 / 32.0;
-    let paired = plain / 1.45 + 24.0 + depth as f32 / 4.0 + columns as f32 / 16.0;
-    if plain > 1.1 * paired { plain / paired } else { 1.0 }
+    let paired = plain / 1.4 + 20.0 + depth as f32 / 4.0 + columns as f32 / 16.0;
+    if plain > 1.03 * paired { plain / paired } else { 1.0 }
 }
 
 /// What undoes the scaling of one matrix of weights. Each part is padded to whole vectors.

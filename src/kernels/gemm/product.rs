@@ -28,8 +28,7 @@ const STREAMING_ROWS: usize = 28;
 /// This few tiles are one block in any case, so that fetching the panels is spread over all of them.
 const SINGLE_BLOCK_TILES: usize = 5;
 /// With this few rows, the panels are one steady stream that the processor foresees by itself.
-const FETCH_ROWS: usize = 1;
-const UNPREFETCHED_ROWS: usize = 2;
+const UNPREFETCHED_ROWS: usize = 1;
 
 #[derive(Clone, Copy)]
 pub(super) enum Left<'a> {
@@ -257,7 +256,7 @@ impl Product<'_> {
             && rows > UNPREFETCHED_ROWS
             && (block.rows.start == task_rows.start || !self.stay_cached(panels.len()));
         let mut ahead = match self.left {
-            Left::Stored(left) if !fetches_panels && left.stride <= 2 * block.depth.len() && FETCH_ROWS > 0 => {
+            Left::Stored(left) if !fetches_panels && left.stride <= 2 * block.depth.len() => {
                 let next = left.values.as_ptr().wrapping_add(block.rows.end * left.stride);
                 Ahead::spread(next, rows.min(task_rows.end - block.rows.end) * left.stride, triples * panels.len())
             }

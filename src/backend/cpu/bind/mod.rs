@@ -3,6 +3,7 @@
 mod attention;
 mod elementwise;
 mod movement;
+mod product;
 mod reduce;
 mod sizes;
 #[cfg(test)]
@@ -21,6 +22,7 @@ const FAMILIES: &[&[Binding]] = &[
     movement::BINDINGS,
     reduce::BINDINGS,
     window::BINDINGS,
+    product::BINDINGS,
     sizes::BINDINGS,
 ];
 

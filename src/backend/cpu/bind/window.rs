@@ -52,7 +52,7 @@ fn pool(site: &Site<'_>) -> Result<Kernel> {
     }))
 }
 
-fn activation_of(epilogue: &Epilogue) -> Option<Activation> {
+pub(super) fn activation_of(epilogue: &Epilogue) -> Option<Activation> {
     epilogue.activation.map_or(Some(Activation::Identity), as_activation)
 }
 

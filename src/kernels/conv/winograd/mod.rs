@@ -41,7 +41,7 @@ const MIN_THREAD_HEIGHT: usize = 2;
 pub(super) struct Winograd {
     variant: Variant,
     /// One matrix per point.
-    pub weights: PackedMatrices,
+    weights: PackedMatrices,
 }
 
 impl Winograd {

@@ -1,0 +1,214 @@
+//! Matrix products and convolutions.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::window::{activation_of, slides};
+use crate::backend::cpu::kernel::{Binding, Kernel, Site};
+use crate::error::Result;
+use crate::ir::ops::{self, Conv, ConvTranspose, MatMul, Window};
+use crate::kernels::conv::{Axis, Convolution, ExpectedOutput, Filters, TransposedConvolution};
+use crate::kernels::gemm::{self, Addend, Epilogue, Matrix, PackedMatrices, Packing, Unpacked, Usage};
+use crate::tensor::{Dim, TensorView};
+use crate::{pool, simd};
+
+pub(super) const BINDINGS: &[Binding] = &[
+    Binding { accepts: is_matmul, prepare: matmul },
+    Binding { accepts: is_conv, prepare: conv },
+    Binding { accepts: is_transposed_conv, prepare: transposed_conv },
+];
+
+/// The multiply-adds in a batch of small products that are worth handing to another thread.
+const BATCH_GRAIN: usize = 1 << 17;
+/// What starting a product costs, in multiply-adds.
+const PRODUCT_OVERHEAD: usize = 1 << 12;
+
+fn is_matmul(site: &Site<'_>) -> bool {
+    site.is_f32::<MatMul>() && activation_of(&site.accepted::<MatMul>().epilogue).is_some()
+}
+
+fn is_conv(site: &Site<'_>) -> bool {
+    site.is_f32::<Conv>() && {
+        let Conv { window, epilogue, .. } = site.accepted();
+        window.rank() <= 3 && activation_of(epilogue).is_some()
+    }
+}
+
+fn is_transposed_conv(site: &Site<'_>) -> bool {
+    site.is_f32::<ConvTranspose>() && {
+        let ConvTranspose { window, epilogue, .. } = site.accepted();
+        window.rank() <= 3 && activation_of(epilogue).is_some()
+    }
+}
+
+/// Gives the function that finds an epilogue's operands in a run.
+pub(super) fn epilogue_of(epilogue: &ops::Epilogue) -> impl for<'a> Fn(&[TensorView<'a>]) -> Epilogue<'a> + use<> {
+    let (bias, residual) = (epilogue.bias_input(), epilogue.residual_input());
+    let activation = activation_of(epilogue).unwrap_or_default();
+    move |inputs| Epilogue {
+        bias: bias.map(|input| inputs[input].as_slice()),
+        addend: residual.map_or(Addend::None, |input| Addend::Values(inputs[input].as_slice())),
+        activation,
+    }
+}
+
+/// Matrix number `index` of a stack of right sides.
+fn right_side<'a>(bytes: &'a [u8], shape: &[usize], transposed: bool, index: usize) -> Unpacked<'a> {
+    let (outer, inner) = (shape[shape.len() - 2], shape[shape.len() - 1]);
+    let bytes = &bytes[index * outer * inner * size_of::<f32>()..][..outer * inner * size_of::<f32>()];
+    if transposed {
+        Unpacked::transposed(bytes, inner, outer, inner)
+    } else {
+        Unpacked::row_major(bytes, outer, inner, inner)
+    }
+}
+
+fn matmul(site: &Site<'_>) -> Result<Kernel> {
+    let MatMul { transpose_b, epilogue } = *site.accepted();
+    let epilogue = epilogue_of(&epilogue);
+    let leading = site.output_dims().split_last().map_or(&[][..], |(_, leading)| leading);
+    let all_rows = leading.iter().product::<Dim>().as_usize();
+    let packed = site.pack(1, transpose_b, |weights| {
+        let (shape, level) = (weights.shape(), simd::level());
+        let (stack, &[outer, inner]) = shape.split_last_chunk().expect("the type rule asks for matrices");
+        let (depth, columns) = if transpose_b { (inner, outer) } else { (outer, inner) };
+        let matrices = stack.iter().product::<usize>();
+        let usage = Usage::Often(all_rows.map(|rows| rows / matrices.max(1)));
+        PackedMatrices::filled_by(Packing { matrices, depth, columns, usage }, &|index, columns, panel| {
+            right_side(weights.bytes(), shape, transpose_b, index).fill_panel(level, columns, panel);
+        })
+    })?;
+
+    Ok(Kernel::new(move |call| {
+        let (left, right, epilogue) = (&call.inputs[0], &call.inputs[1], epilogue(call.inputs));
+        let (left_stack, &[_, depth]) = left.shape().split_last_chunk().expect("the type rule asks for matrices");
+        let (stack, &[rows, columns]) = call.outputs[0].shape().split_last_chunk().expect("as above");
+        let right_stack = &right.shape()[..right.shape().len() - 2];
+        let multiply = |values: &[f32], index: usize, out: &mut [f32], epilogue: &Epilogue<'_>| {
+            let left = Matrix { values, rows: out.len() / columns, stride: depth };
+            match &packed {
+                Some(packed) => gemm::multiply(left, packed.panels(index), out, columns, epilogue),
+                None => {
+                    let right = right_side(right.bytes(), right.shape(), transpose_b, index);
+                    gemm::multiply_unpacked(left, right, out, columns, epilogue);
+                }
+            }
+        };
+        let out = call.outputs[0].as_mut_slice::<f32>();
+        if right_stack.iter().all(|&size| size == 1) {
+            multiply(left.as_slice(), 0, out, &epilogue);
+            return Ok(());
+        }
+
+        // Threads take whole products if there are enough, and else share each.
+        let (len, count) = (rows * columns, out.len() / (rows * columns));
+        let work = len.saturating_mul(depth).saturating_add(PRODUCT_OVERHEAD);
+        let is_even = count >= 4 * pool::threads() || count.is_multiple_of(pool::threads());
+        let grain = if is_even || work < BATCH_GRAIN { BATCH_GRAIN.div_ceil(work) } else { count };
+        pool::for_each_rows(out, len, grain, |indices, out| {
+            for (index, out) in indices.zip(out.chunks_exact_mut(len)) {
+                let values = &left.as_slice()[broadcast_index(index, stack, left_stack) * rows * depth..];
+                multiply(
+                    values,
+                    broadcast_index(index, stack, right_stack),
+                    out,
+                    &epilogue.starting_at(index * len, 0),
+                );
+            }
+        });
+        Ok(())
+    }))
+}
+
+/// The index within `operand` of element `index` of `whole`, which it is broadcast to.
+fn broadcast_index(mut index: usize, whole: &[usize], operand: &[usize]) -> usize {
+    if whole == operand {
+        return index;
+    }
+    let (mut found, mut pitch) = (0, 1);
+    for (&size, &own) in whole.iter().rev().zip(operand.iter().rev()) {
+        found += index % size % own * pitch;
+        (index, pitch) = (index / size, pitch * own);
+    }
+    found
+}
+
+/// `values`, with ones before them for the axes that a signal or an image lacks.
+fn in_three_axes(values: &[usize]) -> [usize; 3] {
+    let mut all = [1; 3];
+    all[3 - values.len()..].copy_from_slice(values);
+    all
+}
+
+fn filters<'a>(bytes: &'a [u8], [inputs, outputs]: [usize; 2], groups: usize, window: &Window) -> Filters<'a> {
+    let [kernel, strides, dilations] =
+        [&window.kernel, &window.strides, &window.dilations].map(|axes| in_three_axes(axes));
+    Filters { bytes, inputs, outputs, groups, kernel, strides, dilations }
+}
+
+/// Packs a convolution's weights if they are constant.
+pub(super) fn pack_conv(
+    site: &Site<'_>,
+    input: usize,
+    conv: &Conv,
+    output: &[Dim],
+) -> Result<Option<Arc<Convolution>>> {
+    let Conv { window, groups, .. } = conv;
+    let size: Option<SmallVec<[usize; 3]>> = output[1..=window.rank()].iter().map(Dim::as_usize).collect();
+    let batch = output[0].as_usize().unwrap_or(1);
+    let expected = size.map(|size| ExpectedOutput { batch, size: in_three_axes(&size) });
+    site.pack(input, (groups, &window.strides, &window.dilations), |weights| {
+        let channels = [weights.shape()[1] * groups, weights.shape()[0]];
+        Convolution::new(&filters(weights.bytes(), channels, *groups, window), expected)
+    })
+}
+
+fn conv(site: &Site<'_>) -> Result<Kernel> {
+    let packed = pack_conv(site, 1, site.accepted(), site.output_dims())?;
+    let Conv { window, groups, epilogue } = site.accepted::<Conv>().clone();
+    let (epilogue, algorithm) = (epilogue_of(&epilogue), packed.as_ref().map_or("direct", |packed| packed.algorithm()));
+    let kernel = Kernel::new(move |call| {
+        let (input, weights, output) = (&call.inputs[0], &call.inputs[1], &mut call.outputs[0]);
+        let slides = slides(&window, input.shape(), output.shape(), call.bindings)?;
+        let channels = [weights.shape()[1] * groups, weights.shape()[0]];
+        let convolution = match &packed {
+            Some(packed) => packed,
+            None => &Convolution::for_one_run(&filters(weights.bytes(), channels, groups, &window))?,
+        };
+        convolution.run(&slides, input.as_slice(), output.as_mut_slice(), &epilogue(call.inputs));
+        Ok(())
+    });
+    Ok(kernel.named(algorithm))
+}
+
+fn transposed_conv(site: &Site<'_>) -> Result<Kernel> {
+    let ConvTranspose { window, groups, epilogue } = site.accepted::<ConvTranspose>().clone();
+    let pack = move |bytes: &[u8], shape: &[usize], window: &Window, usage| {
+        TransposedConvolution::new(&filters(bytes, [shape[0], shape[1] * groups], groups, window), usage)
+    };
+    let parameters = (groups, &window.strides, &window.dilations);
+    let packed =
+        site.pack(1, parameters, |weights| pack(weights.bytes(), weights.shape(), &window, Usage::Often(None)))?;
+    let epilogue = epilogue_of(&epilogue);
+    Ok(Kernel::new(move |call| {
+        let (input, weights, output) = (&call.inputs[0], &call.inputs[1], &mut call.outputs[0]);
+        let mut axes = [Axis::UNIT; 3];
+        for (index, axis) in axes[3 - window.rank()..].iter_mut().enumerate() {
+            *axis = Axis {
+                input: input.shape()[index + 1],
+                output: output.shape()[index + 1],
+                kernel: window.kernel[index],
+                stride: window.strides[index],
+                dilation: window.dilations[index],
+                origin: -call.bindings.integer(&window.pads[index].0)? as isize,
+            };
+        }
+        let convolution = match &packed {
+            Some(packed) => packed,
+            None => &pack(weights.bytes(), weights.shape(), &window, Usage::Once)?,
+        };
+        convolution.run(&axes, input.as_slice(), output.as_mut_slice(), &epilogue(call.inputs));
+        Ok(())
+    }))
+}
