@@ -2,12 +2,20 @@
 
 pub mod backend;
 pub mod error;
+mod ffi;
 pub mod ir;
 pub mod kernels;
 pub mod loader;
+pub mod onnxifi;
 pub mod opt;
 pub mod options;
 pub mod plan;
 pub mod pool;
+pub mod runtime;
+pub mod session;
 pub mod simd;
 pub mod tensor;
+
+pub use error::{Error, ErrorKind, Result};
+pub use options::Options;
+pub use session::Session;

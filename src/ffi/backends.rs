@@ -13,7 +13,10 @@ use crate::options::LevelFilter;
 /// Lists the backend IDs: first the one for the Caffe2 host, then the one for standard ONNX. A two-call query.
 /// Each ID stored is a reference of its own, to be released once.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn onnxGetBackendIDs(backendIDs: *mut onnxBackendID, numBackends: Option<&mut usize>) -> onnxStatus {
+pub unsafe extern "C" fn onnxGetBackendIDs(
+    backendIDs: *mut onnxBackendID,
+    numBackends: Option<&mut usize>,
+) -> onnxStatus {
     query("onnxGetBackendIDs", |manager| {
         let count = required(numBackends, "numBackends")?;
         let handles = manager.available_ids()?.into_iter().map(|id| manager.acquire_id(id).into());

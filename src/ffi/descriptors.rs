@@ -19,7 +19,8 @@ pub(super) unsafe fn descriptors<'a>(
     }
     let mut checked = Vec::with_capacity(count.min(1024) as usize);
     for index in 0..count as usize {
-        let within = |Failure { status, message }| Failure { status, message: format!("{argument}[{index}]: {message}") };
+        let within =
+            |Failure { status, message }| Failure { status, message: format!("{argument}[{index}]: {message}") };
         // SAFETY: the host's promise.
         checked.push(unsafe { descriptor(first.add(index)) }.map_err(within)?);
     }
@@ -33,8 +34,9 @@ unsafe fn descriptor<'a>(pointer: *const onnxTensorDescriptorV1) -> Outcome<Desc
     let raw = unsafe { &*pointer };
     // SAFETY: the host's promise.
     let name = unsafe { text(raw.name, "name") }?;
-    let dtype = descriptor_type(raw.dataType)
-        .ok_or_else(|| failure!(ONNXIFI_STATUS_INVALID_DATATYPE, "{name:?} has the unknown data type {}", raw.dataType))?;
+    let dtype = descriptor_type(raw.dataType).ok_or_else(|| {
+        failure!(ONNXIFI_STATUS_INVALID_DATATYPE, "{name:?} has the unknown data type {}", raw.dataType)
+    })?;
     check_memory_type(raw.memoryType)?;
     if raw.dimensions > MAX_RANK {
         let rank = raw.dimensions;
@@ -42,8 +44,9 @@ unsafe fn descriptor<'a>(pointer: *const onnxTensorDescriptorV1) -> Outcome<Desc
     }
     // SAFETY: the host's promise.
     let sizes = unsafe { array(raw.shape, raw.dimensions as usize, "shape") }?;
-    let layout = Layout::new(dtype, sizes)
-        .ok_or_else(|| failure!(ONNXIFI_STATUS_INVALID_SHAPE, "{name:?} has the shape {sizes:?}, too large to address"))?;
+    let layout = Layout::new(dtype, sizes).ok_or_else(|| {
+        failure!(ONNXIFI_STATUS_INVALID_SHAPE, "{name:?} has the shape {sizes:?}, too large to address")
+    })?;
     // SAFETY: the host's promise. Bindings write to outputs only, and check that they overlap nothing in use.
     let tensor = unsafe { HostTensor::new(layout, usize::try_from(raw.buffer).unwrap_or(0)) };
     Ok(Descriptor { name, is_offline: raw.isOffline != 0, tensor })
@@ -62,9 +65,10 @@ fn check_memory_type(memory_type: onnxEnum) -> Outcome {
         ONNXIFI_MEMORY_TYPE_CUDA_BUFFER
         | ONNXIFI_MEMORY_TYPE_OPENCL_BUFFER
         | ONNXIFI_MEMORY_TYPE_OPENGLES_TEXTURE_2D
-        | ONNXIFI_MEMORY_TYPE_D3D_RESOURCE => {
-            Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_MEMORY_TYPE, "expected CPU memory, found memory type {memory_type}"))
-        }
+        | ONNXIFI_MEMORY_TYPE_D3D_RESOURCE => Err(failure!(
+            ONNXIFI_STATUS_UNSUPPORTED_MEMORY_TYPE,
+            "expected CPU memory, found memory type {memory_type}"
+        )),
         _ => Err(failure!(ONNXIFI_STATUS_INVALID_MEMORY_TYPE, "memory type {memory_type} is not known")),
     }
 }
@@ -94,9 +98,10 @@ unsafe fn check_fence(fence: *const onnxMemoryFenceV1, argument: &str) -> Outcom
     // SAFETY: the host's promise, now that the layout is known.
     match unsafe { (*fence).r#type } {
         ONNXIFI_SYNCHRONIZATION_EVENT => Ok(()),
-        ONNXIFI_SYNCHRONIZATION_IMPLICIT => {
-            Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_FENCE_TYPE, "{argument}: expected an event, found an implicit fence"))
-        }
+        ONNXIFI_SYNCHRONIZATION_IMPLICIT => Err(failure!(
+            ONNXIFI_STATUS_UNSUPPORTED_FENCE_TYPE,
+            "{argument}: expected an event, found an implicit fence"
+        )),
         other => Err(failure!(ONNXIFI_STATUS_INVALID_FENCE_TYPE, "{argument}: fence type {other} is not known")),
     }
 }

@@ -57,7 +57,8 @@ pub unsafe extern "C" fn onnxGetExtensionFunctionAddress(
             Some(address) => address,
             None => {
                 manager.id(backendID.into())?;
-                find(PER_BACKEND).ok_or_else(|| failure!(ONNXIFI_STATUS_UNIDENTIFIED_NAME, "no extension is named {name:?}"))?
+                find(PER_BACKEND)
+                    .ok_or_else(|| failure!(ONNXIFI_STATUS_UNIDENTIFIED_NAME, "no extension is named {name:?}"))?
             }
         };
         // SAFETY: the address is a function's, and the host casts it back to its own type before the call.

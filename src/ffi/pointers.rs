@@ -75,7 +75,11 @@ pub(super) unsafe fn property_words(list: *const u64) -> impl FnMut() -> u64 {
 }
 
 /// Answers a two-call query: stores the number of `items` in `count`, and the items too if they fit.
-pub(super) unsafe fn answer<T>(items: impl ExactSizeIterator<Item = T>, buffer: *mut T, count: &mut usize) -> onnxStatus {
+pub(super) unsafe fn answer<T>(
+    items: impl ExactSizeIterator<Item = T>,
+    buffer: *mut T,
+    count: &mut usize,
+) -> onnxStatus {
     let capacity = std::mem::replace(count, items.len());
     if capacity < items.len() || (buffer.is_null() && items.len() > 0) {
         return ONNXIFI_STATUS_FALLBACK;

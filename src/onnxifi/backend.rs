@@ -50,5 +50,11 @@ fn borrow_weight<'a>(descriptor: &'a Descriptor<'_>) -> Outcome<BorrowedWeight<'
     }
     descriptor.check_present()?;
     // An ONNX model carries its own scales and zero points.
-    Ok(BorrowedWeight { name, dtype: tensor.dtype(), shape: tensor.shape(), bytes: tensor.bytes(), quantization: Vec::new() })
+    Ok(BorrowedWeight {
+        name,
+        dtype: tensor.dtype(),
+        shape: tensor.shape(),
+        bytes: tensor.bytes(),
+        quantization: Vec::new(),
+    })
 }

@@ -40,7 +40,8 @@ impl Binding {
         network.check_outputs(&sizes, outputs.iter().map(Descriptor::layout))?;
         inputs.iter().chain(&outputs).try_for_each(Descriptor::check_usable)?;
         let written = written_memory(&outputs)?;
-        let bind = |Descriptor { tensor, .. }| BoundInput { is_overwritten: overlaps(&written, tensor.addresses()), tensor };
+        let bind =
+            |Descriptor { tensor, .. }| BoundInput { is_overwritten: overlaps(&written, tensor.addresses()), tensor };
         Ok(Self {
             sizes,
             inputs: inputs.into_iter().map(bind).collect(),

@@ -36,7 +36,11 @@ impl Event {
         if self.ends_a_run {
             return Err(failure!(ONNXIFI_STATUS_INVALID_STATE, "only the end of its run signals an output event"));
         }
-        if self.fire(Ok(())) { Ok(()) } else { Err(failure!(ONNXIFI_STATUS_INVALID_STATE, "the event is already signalled")) }
+        if self.fire(Ok(())) {
+            Ok(())
+        } else {
+            Err(failure!(ONNXIFI_STATUS_INVALID_STATE, "the event is already signalled"))
+        }
     }
 
     /// The host gives up its handle. If only the host could fire the event, whatever waits for it would hang.

@@ -58,7 +58,9 @@ impl Failure {
     pub(super) fn of_run(error: Error) -> Self {
         use ErrorKind::{MismatchingDataType, MismatchingShape, NoDeviceMemory, NoSystemMemory, NoSystemResources};
         match error.kind() {
-            MismatchingShape | MismatchingDataType | NoSystemMemory | NoDeviceMemory | NoSystemResources => error.into(),
+            MismatchingShape | MismatchingDataType | NoSystemMemory | NoDeviceMemory | NoSystemResources => {
+                error.into()
+            }
             _ => failure!(ONNXIFI_STATUS_INTERNAL_ERROR, "{error}"),
         }
     }

@@ -54,12 +54,20 @@ impl Graph {
         let unbound = || failure!(ONNXIFI_STATUS_UNIDENTIFIED_NAME, "the graph's inputs and outputs are not bound");
         let run = self.accept(binding.ok_or_else(unbound)?, None)?;
         let done = Arc::clone(&run.done);
-        if fence.has_succeeded() { run.start()? } else { fence.fence(run) }
+        if fence.has_succeeded() {
+            run.start()?
+        } else {
+            fence.fence(run)
+        }
         Ok(done)
     }
 
     /// Binds and starts a run, which no other thread's binding can come between. Returns its output event.
-    pub fn set_io_and_run(&self, descriptors: Outcome<Descriptors<'_>>, trace: Option<TraceSink>) -> Outcome<Arc<Event>> {
+    pub fn set_io_and_run(
+        &self,
+        descriptors: Outcome<Descriptors<'_>>,
+        trace: Option<TraceSink>,
+    ) -> Outcome<Arc<Event>> {
         let run = self.accept(self.rebind(descriptors)?, trace)?;
         let done = Arc::clone(&run.done);
         run.start().map(|()| done)
@@ -80,7 +88,8 @@ impl Graph {
 
     /// Refuses further runs, and waits for those that were accepted.
     pub(super) fn close(&self) {
-        let State { runs, .. } = std::mem::replace(&mut *self.state.lock(), State { is_closed: true, ..State::default() });
+        let State { runs, .. } =
+            std::mem::replace(&mut *self.state.lock(), State { is_closed: true, ..State::default() });
         for run in runs {
             run.wait();
         }

@@ -109,6 +109,9 @@ impl Descriptor<'_> {
         if self.tensor.layout.bytes == 0 || address.is_multiple_of(dtype.size() / parts) {
             return Ok(());
         }
-        Err(failure!(ONNXIFI_STATUS_INVALID_MEMORY_LOCATION, "tensor {name:?}: {address:#x} is not aligned for {dtype}"))
+        Err(failure!(
+            ONNXIFI_STATUS_INVALID_MEMORY_LOCATION,
+            "tensor {name:?}: {address:#x} is not aligned for {dtype}"
+        ))
     }
 }

@@ -24,7 +24,9 @@ impl BackendId {
                 DeviceKind::OpenCl | DeviceKind::Cuda => ONNXIFI_DEVICE_TYPE_GPU,
             }),
             ONNXIFI_BACKEND_ONNX_IR_VERSION => text(&words(IR_VERSIONS.map(|version| version.to_string()))),
-            ONNXIFI_BACKEND_OPSET_VERSION => text(&words(OPSETS.iter().map(|(domain, last)| format!("{domain}:{last}")))),
+            ONNXIFI_BACKEND_OPSET_VERSION => {
+                text(&words(OPSETS.iter().map(|(domain, last)| format!("{domain}:{last}"))))
+            }
             ONNXIFI_BACKEND_CAPABILITIES => number(
                 ONNXIFI_CAPABILITY_THREAD_SAFE
                     | ONNXIFI_CAPABILITY_SYMBOLIC_BATCH_SIZE
@@ -40,9 +42,13 @@ impl BackendId {
             ONNXIFI_BACKEND_SYNCHRONIZATION_TYPES => number(ONNXIFI_SYNCHRONIZATION_EVENT),
             ONNXIFI_BACKEND_MEMORY_SIZE => number(Device::total_capacity(&devices()?)),
             // A graph is placed on one device as a whole.
-            ONNXIFI_BACKEND_MAX_GRAPH_SIZE => number(devices()?.iter().map(|device| device.capacity()).max().unwrap_or(0)),
+            ONNXIFI_BACKEND_MAX_GRAPH_SIZE => {
+                number(devices()?.iter().map(|device| device.capacity()).max().unwrap_or(0))
+            }
             ONNXIFI_BACKEND_MAX_GRAPH_COUNT => number(u64::MAX),
-            _ => return Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_ATTRIBUTE, "this backend has no information key {key}")),
+            _ => {
+                return Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_ATTRIBUTE, "this backend has no information key {key}"));
+            }
         })
     }
 

@@ -99,7 +99,10 @@ impl Ports {
         for Descriptor { name, .. } in descriptors.iter() {
             let Some(&position) = self.positions.get(&**name) else {
                 let names: Vec<_> = self.infos.iter().map(|info| &info.name).collect();
-                return Err(failure!(ONNXIFI_STATUS_INVALID_NAME, "no {role} is named {name:?}; the {role}s are {names:?}"));
+                return Err(failure!(
+                    ONNXIFI_STATUS_INVALID_NAME,
+                    "no {role} is named {name:?}; the {role}s are {names:?}"
+                ));
             };
             if std::mem::replace(&mut bound[position], true) {
                 return Err(failure!(ONNXIFI_STATUS_INVALID_NAME, "{role} {name:?} has two descriptors"));

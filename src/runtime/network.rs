@@ -53,7 +53,7 @@ impl Sizes {
 impl Network {
     pub(super) fn new(host: Arc<HostManager>, loaded: Loaded) -> Result<Self> {
         let compiled = match loaded {
-            Loaded::Ready(model) => Compiled::Once(host.compile(model)?),
+            Loaded::Ready(model) => Compiled::Once(host.compile(*model)?),
             Loaded::Template(template) => Compiled::PerInput(Specializations::new(template)),
         };
         Ok(Self { compiled, host })
@@ -79,7 +79,9 @@ impl Network {
     pub fn check_inputs<'a>(&self, layouts: impl Iterator<Item = (DType, &'a [usize])>) -> Result<Sizes> {
         let mut bindings = Bindings::default();
         for (port, (dtype, shape)) in self.signature().inputs.iter().zip(layouts) {
-            self.signature().bind_tensor(port, dtype, shape, &mut bindings).within(|| format!("input {:?}", port.name))?;
+            self.signature()
+                .bind_tensor(port, dtype, shape, &mut bindings)
+                .within(|| format!("input {:?}", port.name))?;
         }
         let mut requirements = self.only_plan().into_iter().flat_map(|plan| &plan.input_requirements);
         requirements.try_for_each(|requirement| requirement.check(&bindings))?;

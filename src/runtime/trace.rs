@@ -32,7 +32,8 @@ impl RunTrace {
         let (began, mut operators) = (Instant::now(), Vec::new());
         let result = run(&mut operators);
         let thread = process::thread_id();
-        let whole = TraceEvent { name: "run".into(), origin: "".into(), start: epoch_time, duration: began.elapsed(), thread };
+        let whole =
+            TraceEvent { name: "run".into(), origin: "".into(), start: epoch_time, duration: began.elapsed(), thread };
         let parts = operators.into_iter().map(|OperatorTime { name, origin, start, duration, .. }| TraceEvent {
             name,
             origin,

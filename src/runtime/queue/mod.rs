@@ -79,7 +79,10 @@ struct State {
 }
 
 enum Waiting {
-    Job { job: Box<dyn Job>, since: Instant },
+    Job {
+        job: Box<dyn Job>,
+        since: Instant,
+    },
     /// A blocked thread, which is handed a slot by setting the cell.
     Caller(Arc<OnceLock<()>>),
 }
@@ -245,7 +248,9 @@ impl Shared {
         let shared = Arc::clone(self);
         let builder = thread::Builder::new().name("onnxifi-request".to_owned()).stack_size(WORKER_STACK_BYTES);
         let worker = builder.spawn(move || shared.serve());
-        state.workers.push(worker.map_err(|cause| error!(NoSystemResources, "cannot start a request worker: {cause}"))?);
+        state
+            .workers
+            .push(worker.map_err(|cause| error!(NoSystemResources, "cannot start a request worker: {cause}"))?);
         Ok(())
     }
 

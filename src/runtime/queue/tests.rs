@@ -92,8 +92,16 @@ fn callers_joiners_and_workers_share_the_slots() {
                         continue;
                     }
                     let (work, (sender, done)) = (work.clone(), mpsc::channel());
-                    let ticket = submit(queue, round % 2, move || { work(); sender.send(()).unwrap(); }).unwrap();
-                    if client % 2 == 0 { ticket.join() } else { ticket.leave_to_workers() }
+                    let ticket = submit(queue, round % 2, move || {
+                        work();
+                        sender.send(()).unwrap();
+                    })
+                    .unwrap();
+                    if client % 2 == 0 {
+                        ticket.join()
+                    } else {
+                        ticket.leave_to_workers()
+                    }
                     done.recv().unwrap();
                 }
             });
