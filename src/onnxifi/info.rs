@@ -47,7 +47,10 @@ impl BackendId {
             }
             ONNXIFI_BACKEND_MAX_GRAPH_COUNT => number(u64::MAX),
             _ => {
-                return Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_ATTRIBUTE, "this backend has no information key {key}"));
+                return Err(failure!(
+                    ONNXIFI_STATUS_UNSUPPORTED_ATTRIBUTE,
+                    "this backend has no information key {key}"
+                ));
             }
         })
     }
