@@ -4,7 +4,7 @@
 #include "host.h"
 
 /* Binds y = -x over single floats. */
-static onnxGraph negation(onnxBackend backend, const float *input, float *output) {
+static onnxGraph negation(onnxBackend backend, float *input, float *output) {
     onnxGraph graph = load(backend, unary_model("Neg", "1"));
     Descriptor x = FLOATS("x", input, 1), y = FLOATS("y", output, 1);
     OK(onnxSetGraphIO(graph, 1, &x, 1, &y));

@@ -1,6 +1,6 @@
 #include "tensors.h"
 
-Descriptor describe(const char *name, onnxEnum type, const void *buffer, uint32_t rank, const uint64_t *shape) {
+Descriptor describe(const char *name, onnxEnum type, void *buffer, uint32_t rank, const uint64_t *shape) {
     return (Descriptor){
         .tag = ONNXIFI_TAG_TENSOR_DESCRIPTOR_V1,
         .name = name,

@@ -12,7 +12,7 @@ typedef onnxTensorDescriptorV1 Descriptor;
 #define FLOATS(name, buffer, ...) describe(name, ONNXIFI_DATATYPE_FLOAT32, buffer, SHAPE(__VA_ARGS__))
 #define INT64S(name, buffer, ...) describe(name, ONNXIFI_DATATYPE_INT64, buffer, SHAPE(__VA_ARGS__))
 
-Descriptor describe(const char *name, onnxEnum type, const void *buffer, uint32_t rank, const uint64_t *shape);
+Descriptor describe(const char *name, onnxEnum type, void *buffer, uint32_t rank, const uint64_t *shape);
 onnxMemoryFenceV1 fence_of(onnxEvent event);
 
 #endif

@@ -2,8 +2,6 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::constants::ONNXIFI_TRACE_EVENT_NAME_SIZE;
-
 /// A device and a model format. Like every handle it is a number, never an address.
 pub type onnxBackendID = *mut c_void;
 /// An initialized backend.
@@ -73,8 +71,8 @@ pub struct onnxMemoryFenceV1 {
 #[repr(C)]
 #[derive(Debug)]
 pub struct onnxTraceEvent {
-    /// What happened, cut to fit and ended by a NUL.
-    pub eventName: [c_char; ONNXIFI_TRACE_EVENT_NAME_SIZE + 1],
+    /// What happened, cut to `ONNXIFI_TRACE_EVENT_NAME_SIZE` bytes and ended by a NUL.
+    pub eventName: [c_char; 33],
     /// `B` (begin), `E` (end), `I` (instant) or `X` (complete, with a duration).
     pub eventType: c_char,
     /// Microseconds since the Unix epoch.

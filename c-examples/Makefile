@@ -1,0 +1,30 @@
+# Builds the examples against the library in LIBDIR.
+LIBDIR ?= ../target/release
+BUILD ?= $(LIBDIR)/c-examples
+MODEL ?= digits/digits.onnx
+IMAGE ?= digits/sample-7.pgm
+
+FLAGS := -O2 -Wall -Wextra -I../include
+LIBRARY := $(abspath $(LIBDIR))/libonnxifi.so
+LINK := -L$(LIBDIR) -lonnxifi -Wl,-rpath,$(abspath $(LIBDIR))
+
+.PHONY: all demo test
+all: $(BUILD)/classify $(BUILD)/inspect $(BUILD)/serve
+
+demo: $(BUILD)/classify
+	@$< $(LIBRARY) '$(MODEL)' '$(IMAGE)'
+
+test: all
+	@./test.sh $(BUILD) $(LIBRARY)
+
+$(BUILD)/classify: classify.c files.c files.h ../include/onnxifi.h | $(BUILD)
+	$(CC) $(FLAGS) $(filter %.c,$^) -o $@ -ldl
+
+$(BUILD)/inspect: inspect.c files.c files.h ../include/onnxifi.h | $(BUILD)
+	$(CC) $(FLAGS) $(filter %.c,$^) -o $@ $(LINK)
+
+$(BUILD)/serve: serve.cpp ../include/onnxifi.h | $(BUILD)
+	$(CXX) -std=c++17 -pthread $(FLAGS) $< -o $@ $(LINK)
+
+$(BUILD):
+	@mkdir -p $@

@@ -1,0 +1,43 @@
+//! Committed files that follow from the source. `UPDATE=1 cargo test generated` rewrites them.
+
+use std::fs;
+
+use onnxifi::options::TABLE;
+
+fn check_up_to_date(path: &str, expected: &str) {
+    if std::env::var_os("UPDATE").is_some() {
+        fs::write(path, expected).unwrap();
+    }
+    assert!(fs::read_to_string(path).unwrap() == expected, "{path} is stale: run `UPDATE=1 cargo test generated`");
+}
+
+#[test]
+fn the_header_matches_the_source() {
+    let config = cbindgen::Config::from_file("cbindgen.toml").unwrap();
+    let builder = cbindgen::Builder::new().with_config(config);
+    let bindings = builder.with_src("src/onnxifi/abi/mod.rs").with_src("src/ffi/mod.rs").generate().unwrap();
+    let mut header = Vec::new();
+    bindings.write(&mut header);
+    let header = String::from_utf8(header).unwrap();
+    check_up_to_date("include/onnxifi.h", &header);
+    for declaration in header.split("onnxStatus onnx").skip(1) {
+        let (name, _) = declaration.split_once('(').unwrap();
+        assert!(header.contains(&format!("ONNXIFI_POINTER_TO(onnx{name});")), "cbindgen.toml lacks onnx{name}");
+    }
+}
+
+#[test]
+fn the_options_page_matches_the_table() {
+    const PATH: &str = "docs/options.md";
+    const MARKER: &str = "<!-- The rest is generated from src/options/mod.rs: UPDATE=1 cargo test generated -->\n";
+    let page = fs::read_to_string(PATH).unwrap();
+    let (prose, _) = page.split_once(MARKER).unwrap();
+    let mut expected = format!("{prose}{MARKER}\n| Option | Values | Default | Meaning |\n| --- | --- | --- | --- |\n");
+    for entry in TABLE {
+        let aliases: String = entry.aliases.iter().map(|alias| format!(" or `{alias}`")).collect();
+        let (keyword, values, default, help) = (entry.keyword, entry.accepts(), entry.default_value(), entry.help);
+        let default = if default.is_empty() { "none".to_owned() } else { format!("`{default}`") };
+        expected += &format!("| `{keyword}`{aliases} | {values} | {default} | {help} |\n");
+    }
+    check_up_to_date(PATH, &expected);
+}

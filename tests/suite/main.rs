@@ -1,0 +1,4 @@
+//! The tests that use the library from outside. They share one binary, since each binary costs a link.
+
+mod generated;
+mod session;
