@@ -63,9 +63,6 @@
 // The longest name of a trace event, without its NUL.
 #define ONNXIFI_TRACE_EVENT_NAME_SIZE 32
 
-// One span of a run.
-typedef struct onnxTraceEvent onnxTraceEvent;
-
 // One of the `ONNXIFI_STATUS_` constants.
 typedef int32_t onnxStatus;
 
@@ -133,6 +130,20 @@ typedef struct onnxMemoryFenceV1 {
   // The host makes an input fence's event, the library an output fence's. The host releases both.
   onnxEvent event;
 } onnxMemoryFenceV1;
+
+// One span of a run.
+typedef struct onnxTraceEvent {
+  // What happened, cut to `ONNXIFI_TRACE_EVENT_NAME_SIZE` bytes and ended by a NUL.
+  char eventName[33];
+  // `B` (begin), `E` (end), `I` (instant) or `X` (complete, with a duration).
+  char eventType;
+  // Microseconds since the Unix epoch.
+  uint64_t timestamp;
+  // The thread on which it happened.
+  uint32_t tid;
+  // Microseconds.
+  uint64_t duration;
+} onnxTraceEvent;
 
 // The trace of a run, to be handed back through `onnxReleaseTraceEvents`.
 typedef struct onnxTraceEventList {
