@@ -23,7 +23,7 @@ use crate::error::{Context, Result};
 use crate::ir::{Port, Signature};
 use crate::options::{self, LevelFilter, Options};
 use crate::runtime::{DEFAULT_PRIORITY, HostManager, ModelFile, ModelSource, Network, Priority, contain_panic};
-use crate::tensor::{Input, Output, Tensor, TensorView, Value};
+use crate::tensor::{Input, Output, Shape, Tensor, TensorView, Value};
 
 /// A compiled model. Clones share it, and the threads that it uses end with the last of them.
 ///
@@ -100,11 +100,25 @@ impl Session {
         contain_panic(|| self.network.run(self.priority, inputs, outputs, None))?
     }
 
+    /// The shapes that [`Self::run_into`] needs for these inputs, unless it takes a run to know them.
+    pub fn output_shapes(&self, inputs: &[Input<'_>]) -> Result<Option<Vec<Shape>>> {
+        if inputs.len() != self.inputs().len() || inputs.iter().any(|input| input.layout().is_none()) {
+            return self.signature().bind(inputs).map(|_| None);
+        }
+        let sizes = self.network.check_inputs(inputs.iter().filter_map(Input::layout))?;
+        Ok(self.network.output_shapes(&sizes))
+    }
+
     /// Runs once and returns the time of each operator, in the order in which they ran.
     pub fn profile(&self, inputs: &[Input<'_>]) -> Result<Vec<OperatorTime>> {
+        Ok(self.run_profiled(inputs)?.1)
+    }
+
+    /// [`Self::run_values`] and [`Self::profile`] in one run.
+    pub fn run_profiled(&self, inputs: &[Input<'_>]) -> Result<(Vec<Value>, Vec<OperatorTime>)> {
         let mut times = Vec::new();
-        contain_panic(|| self.network.run_to_values(self.priority, inputs, Some(&mut times)))??;
-        Ok(times)
+        let values = contain_panic(|| self.network.run_to_values(self.priority, inputs, Some(&mut times)))??;
+        Ok((values, times))
     }
 }
 

@@ -35,5 +35,5 @@ pub use graph::{Graph, Node, NodeId, Region, Source, Stages, ValueId};
 pub use inference::Inference;
 pub use operator::{Operator, Placement};
 pub use requirement::{Relation, Requirement};
-pub use signature::{Port, Quantization, Signature};
+pub use signature::{Metadata, Port, Quantization, Signature};
 pub use view::View;

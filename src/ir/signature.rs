@@ -1,5 +1,7 @@
 //! A model's inputs and outputs as its users see them.
 
+use std::sync::Arc;
+
 use crate::error::{Context, Result};
 use crate::tensor::{Bindings, DType, Dim, Input, Symbol, Type, Value};
 use crate::{check, error};
@@ -34,6 +36,20 @@ pub struct Signature {
     pub outputs: Vec<Port>,
     /// The names that the model gives its symbolic sizes.
     pub symbol_names: Vec<(Symbol, String)>,
+    pub metadata: Arc<Metadata>,
+}
+
+/// What a model says about itself.
+#[derive(Clone, Debug, Default)]
+pub struct Metadata {
+    pub producer_name: String,
+    pub graph_name: String,
+    pub domain: String,
+    pub description: String,
+    pub graph_description: String,
+    pub version: i64,
+    /// Free-form keys and values, such as a detector's class names.
+    pub properties: Vec<(String, String)>,
 }
 
 impl Signature {

@@ -12,7 +12,7 @@ use super::types::{Declared, Size};
 use super::{rules, tensors};
 use crate::error::{Context, Error, Result};
 use crate::ir::ops::Sizes;
-use crate::ir::{Builder, Port, Signature};
+use crate::ir::{Builder, Metadata, Port, Signature};
 use crate::loader::{Dialect, Guard, IR_VERSIONS, LoadOptions, Loaded, Model, Template, Weight};
 use crate::tensor::{Dim, Input, Symbol, Tensor, Type, Value, element_count};
 use crate::{check, error};
@@ -31,6 +31,7 @@ pub struct Document {
     inputs: Vec<(String, Declared)>,
     /// The ports as declared. Filled in only for a template.
     signature: Signature,
+    metadata: Arc<Metadata>,
 }
 
 /// Why a graph could not be built, and the facts that might help.
@@ -38,7 +39,7 @@ struct Failure(Error, Option<Demand>);
 
 impl Document {
     pub fn new(model: ModelProto, weights: Vec<Weight>, options: &LoadOptions) -> Result<Self> {
-        let version = model.ir_version();
+        let (version, metadata) = (model.ir_version(), Arc::new(metadata_of(&model)));
         let graph = model.graph.ok_or_else(|| error!(InvalidModel, "the model has no graph"))?;
         check!(
             version <= NEWEST_IR_VERSION,
@@ -64,6 +65,7 @@ impl Document {
             weights: vec![],
             inputs: vec![],
             signature: Signature::default(),
+            metadata,
         };
         document.check_operators()?;
         document.take_weights(weights, options.dialect)?;
@@ -279,6 +281,7 @@ impl Document {
             }
             ports.signature.outputs.push(Port::new(name, found.clone()));
         }
+        ports.signature.metadata = self.metadata.clone();
         Ok(Model { signature: ports.signature, graph: b.finish(&outputs) })
     }
 
@@ -294,7 +297,20 @@ impl Document {
             let port = ports.declare(output.name(), &declared, &mut || b.new_size());
             ports.signature.outputs.push(port);
         }
-        ports.signature
+        Signature { metadata: self.metadata.clone(), ..ports.signature }
+    }
+}
+
+fn metadata_of(model: &ModelProto) -> Metadata {
+    let of_graph = |field: fn(&GraphProto) -> &str| model.graph.as_ref().map(field).unwrap_or_default().to_owned();
+    Metadata {
+        producer_name: model.producer_name().to_owned(),
+        graph_name: of_graph(GraphProto::name),
+        domain: model.domain().to_owned(),
+        description: model.doc_string().to_owned(),
+        graph_description: of_graph(GraphProto::doc_string),
+        version: model.model_version(),
+        properties: model.metadata_props.iter().map(|entry| (entry.key().into(), entry.value().into())).collect(),
     }
 }
 

@@ -1,0 +1,71 @@
+# Each target sets up what it needs. `make demo` takes only Rust and a C compiler; the others also Python 3.11.
+
+# release, or dev: quick to compile and slow to run.
+PROFILE ?= release
+# The interpreter that the virtual environments are made from.
+PYTHON ?= python3
+# Set this to use an environment of your own, as it is, instead of the ones that are made under build/.
+ENV ?=
+# Passed on to the benchmark, to pytest or to the conformance runner.
+ARGS ?=
+
+OUT := $(abspath $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(PROFILE)))
+PACKAGE := $(OUT)/python/glow_onnxifi
+export PYTHONPATH := $(OUT)/python
+export ONNXIFI_LIBRARY := $(OUT)/libonnxifi.so
+
+# For the environments test, bench and lint: what to depend on, and the folder of programs.
+environment = $(if $(ENV),,build/venv-$(1)/installed)
+bin = $(or $(ENV),build/venv-$(1))/bin
+
+.PHONY: demo build python test test-rust test-c test-python conformance bench lint
+# The steps already use every core, and they share one target directory.
+.NOTPARALLEL:
+
+demo: build
+	@$(MAKE) --no-print-directory -C c-examples demo LIBDIR=$(OUT)
+
+build:
+	cargo build --profile $(PROFILE)
+
+# Lays the package out for PYTHONPATH. Unlike building a wheel, this reuses the compiled library.
+python:
+	cargo build --profile $(PROFILE) --workspace
+	@mkdir -p $(PACKAGE)
+	@find $(PACKAGE) -xtype l -delete
+	@ln -sf $(abspath $(wildcard python/glow_onnxifi/*.py*)) $(PACKAGE)
+	@ln -sf $(OUT)/libglow_onnxifi_native.so $(PACKAGE)/_native.abi3.so
+
+test: test-rust test-c test-python
+
+# Always in the dev profile, where debug assertions and overflow checks are on.
+test-rust:
+	cargo test
+
+test-c: python
+	$(MAKE) -C ffi-tests LIBDIR=$(OUT)
+	$(MAKE) -C c-examples test LIBDIR=$(OUT)
+
+test-python: python $(call environment,test)
+	$(call bin,test)/python -m pytest $(ARGS)
+
+conformance: python $(call environment,test)
+	@$(call bin,test)/python tests/python/conformance.py $(ARGS)
+
+bench: python $(call environment,bench)
+	@$(call bin,bench)/python -m benches $(ARGS)
+
+lint: $(call environment,lint)
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	$(call bin,lint)/ruff format --check
+	$(call bin,lint)/ruff check
+	PYTHONPATH= $(call bin,lint)/mypy
+
+build/venv-test/installed: tests/python/requirements.txt
+build/venv-bench/installed: benches/requirements.txt
+build/venv-lint/installed: .ci/requirements.txt
+build/venv-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile -r $<
+	@touch $@

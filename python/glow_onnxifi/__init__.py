@@ -1,0 +1,61 @@
+"""Fast inference for ONNX models, with ONNX Runtime's Python interface.
+
+>>> import glow_onnxifi as ort
+>>> session = ort.InferenceSession("model.onnx")
+>>> (logits,) = session.run(None, {"image": image})
+"""
+
+from ._native import __version__
+from .errors import (
+    BusyError,
+    DeviceUnavailableError,
+    Error,
+    FileError,
+    InternalError,
+    InvalidArgumentError,
+    InvalidDataError,
+    InvalidModelError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from .metadata import ModelMetadata, NodeArg
+from .options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    disable_telemetry_events,
+    set_default_logger_severity,
+)
+from .profile import Profile, Step
+from .providers import get_available_providers, get_device
+from .session import InferenceSession
+
+__all__ = [
+    "BusyError",
+    "DeviceUnavailableError",
+    "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "FileError",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "InternalError",
+    "InvalidArgumentError",
+    "InvalidDataError",
+    "InvalidModelError",
+    "ModelMetadata",
+    "NodeArg",
+    "OutOfMemoryError",
+    "Profile",
+    "RunOptions",
+    "SessionOptions",
+    "Step",
+    "UnsupportedError",
+    "__version__",
+    "disable_telemetry_events",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+]

@@ -1,0 +1,151 @@
+"""`InferenceSession`, whose `run` comes from the native module."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from ._native import NativeSession
+from .errors import InvalidArgumentError, UnsupportedError
+from .metadata import ModelMetadata, NodeArg, node_arg
+from .options import EXTERNAL_DATA_ENTRY, SessionOptions
+from .profile import Profile, RecordedRun, Step, write_trace
+from .providers import CPU, SUFFIX, Provider, choose_kind
+
+Model = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+
+class InferenceSession(NativeSession):
+    """A loaded ONNX model, which any number of threads may run at once.
+
+    The first four parameters are ONNX Runtime's. `external_data_folder` is where a model given as bytes finds its
+    weights. Further keywords are the library's options, such as `num_threads=2` or `backend="Interpreter"`; they
+    override `sess_options` and `providers`, which override the `GLOW_*` environment variables.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Model,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        external_data_folder: str | os.PathLike[str] | None = None,
+        **options: str | int | float | bool,
+    ) -> None:
+        self._session_options = sess_options or SessionOptions()
+        self._model = as_path_or_bytes(path_or_bytes)
+        self._folder = self._find_folder(external_data_folder)
+        self._settings = implied_options(self._session_options, providers, provider_options) | options
+        self._start()
+
+    def _find_folder(self, folder: str | os.PathLike[str] | None) -> str | None:
+        if folder is not None and not isinstance(self._model, bytes):
+            raise InvalidArgumentError("external_data_folder is for a model given as bytes; a file uses its own folder")
+        folder = self._session_options.config_entries.get(EXTERNAL_DATA_ENTRY) if folder is None else folder
+        return None if folder is None else os.path.abspath(folder)
+
+    def _start(self) -> None:
+        settings = [(name, str(value)) for name, value in self._settings.items()]
+        self.options: dict[str, str] = self._load(self._model, self._folder, settings)
+        self._recorded_runs: list[RecordedRun] = []
+        if self._session_options.enable_profiling:
+            vars(self)["run"] = self._run_recorded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the model's path or bytes, from which the copy loads anew."""
+        return (
+            NativeSession.__new__,
+            (type(self),),
+            {name: value for name, value in vars(self).items() if name != "run"},
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [node_arg(*port) for port in self._ports()[0]]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [node_arg(*port) for port in self._ports()[1]]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """Always empty: weights are packed when the model loads."""
+        return []
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata(*self._metadata())
+
+    def get_providers(self) -> list[str]:
+        return list(dict.fromkeys([self.options["backend"] + SUFFIX, CPU]))
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {provider: {} for provider in self.get_providers()}
+
+    def set_providers(
+        self, providers: Sequence[Provider] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        """Accepts only a list that leads to the device in use."""
+        if providers and choose_kind(providers, provider_options) != self.options["backend"]:
+            raise UnsupportedError("a session cannot change its device; pass the providers to InferenceSession")
+
+    def get_session_options(self) -> SessionOptions:
+        return self._session_options
+
+    def profile(self, input_feed: Mapping[str, Any], runs: int = 10) -> Profile:
+        """Times each operator, and keeps its best time of `runs` runs. Print the result to see a table."""
+        best = [Step(*step) for step in self._run_profiled(None, input_feed)[1]]
+        for _ in range(runs - 1):
+            steps = [Step(*step) for step in self._run_profiled(None, input_feed)[1]]
+            # Control flow on random numbers can take another way each time.
+            if [step.node for step in steps] == [step.node for step in best]:
+                best = [replace(a, seconds=min(a.seconds, b.seconds)) for a, b in zip(steps, best, strict=True)]
+        return Profile(best)
+
+    def end_profiling(self) -> str:
+        """Writes the runs recorded under `SessionOptions.enable_profiling`, and returns the file's name or ""."""
+        if vars(self).pop("run", None) is None:
+            return ""
+        path = Path(f"{self._session_options.profile_file_prefix}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}.json")
+        write_trace(path, self._recorded_runs)
+        self._recorded_runs = []
+        return str(path)
+
+    def _run_recorded(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[Any]:
+        start = time.perf_counter()
+        outputs, steps = self._run_profiled(output_names, input_feed)
+        self._recorded_runs.append(RecordedRun(start, threading.get_native_id(), [Step(*step) for step in steps]))
+        return outputs
+
+
+def as_path_or_bytes(model: Model) -> str | bytes:
+    if isinstance(model, str | os.PathLike):
+        return str(Path(os.fsdecode(model)).absolute())
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    raise TypeError(f"expected a path or the bytes of a serialized model, found {type(model).__name__}")
+
+
+def implied_options(
+    session_options: SessionOptions,
+    providers: Sequence[Provider] | None,
+    provider_options: Sequence[Mapping[str, Any]] | None,
+) -> dict[str, str | int | float | bool]:
+    """Translates ONNX Runtime's parameters into the library's options."""
+    if not isinstance(session_options, SessionOptions):
+        raise TypeError(f"expected glow_onnxifi.SessionOptions, found {type(session_options)}")
+    if session_options.optimized_model_filepath:
+        raise UnsupportedError("optimized_model_filepath: the optimized graph has no ONNX form; see describe()")
+    options: dict[str, str | int | float | bool] = {}
+    if session_options.intra_op_num_threads:
+        options["num_threads"] = session_options.intra_op_num_threads
+    if providers:
+        options["backend"] = choose_kind(providers, provider_options)
+    return options

@@ -1,0 +1,97 @@
+//! NumPy arrays as tensor views. All of this crate's `unsafe` is here.
+
+#![allow(unsafe_code, reason = "reads and writes the memory of NumPy arrays")]
+
+use std::ptr::{self, NonNull};
+use std::slice;
+
+use numpy::npyffi::{self, NpyTypes, PY_ARRAY_API};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use onnxifi::tensor::{DType, Shape, TensorView, TensorViewMut, element_count};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::errors::Result;
+
+/// The module with the conversions that are written in Python.
+pub fn conversions(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import("glow_onnxifi._arrays")
+}
+
+/// NumPy's object for a type. Each is looked up on first use, since the rare ones import `ml_dtypes`.
+fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyArrayDescr>> {
+    const CODES: usize = DType::ALL[DType::ALL.len() - 1].code() as usize + 1;
+    static DESCRIPTORS: [PyOnceLock<Py<PyArrayDescr>>; CODES] = [const { PyOnceLock::new() }; CODES];
+    let look_up = || -> PyResult<_> {
+        Ok(conversions(py)?.call_method1("dtype_named", (dtype.name(),))?.cast_into::<PyArrayDescr>()?.unbind())
+    };
+    Ok(DESCRIPTORS[dtype.code() as usize].get_or_try_init(py, look_up)?.bind(py))
+}
+
+/// An aligned, row-major array of numbers, kept alive while its memory is in use.
+pub struct Array<'py> {
+    object: Bound<'py, PyUntypedArray>,
+    dtype: DType,
+    /// A copy, since another thread may reshape the array while the GIL is released.
+    shape: Shape,
+    memory: NonNull<[u8]>,
+}
+
+impl<'py> Array<'py> {
+    /// `value`, if it already is such an array of this type.
+    pub fn of(value: &Bound<'py, PyAny>, dtype: DType) -> PyResult<Option<Self>> {
+        let Ok(object) = value.cast::<PyUntypedArray>() else { return Ok(None) };
+        let fits = dtype != DType::String
+            && object.is_c_contiguous()
+            && object.is_aligned()
+            && object.dtype().is_equiv_to(descriptor(value.py(), dtype)?);
+        Ok(fits.then(|| Self::checked(object.clone(), dtype)))
+    }
+
+    fn checked(object: Bound<'py, PyUntypedArray>, dtype: DType) -> Self {
+        // SAFETY: the pointer is that of a live array object.
+        let data = unsafe { (*object.as_array_ptr()).fields.data };
+        let start = NonNull::new(data.cast()).unwrap_or(NonNull::dangling());
+        let memory = NonNull::slice_from_raw_parts(start, object.len() * dtype.size());
+        Self { dtype, shape: Shape::from_slice(object.shape()), memory, object }
+    }
+
+    pub fn view(&self) -> Result<TensorView<'_>> {
+        // SAFETY: `memory` is the array's elements, and NumPy neither frees nor moves them while `object` refers to
+        // it. As with NumPy's own functions, the caller must not write to an input during the call.
+        Ok(TensorView::new(self.dtype, &self.shape, unsafe { self.memory.as_ref() })?)
+    }
+}
+
+/// An array that Python has not seen yet, and whose elements are still to be written.
+pub struct NewArray<'py>(Array<'py>);
+
+impl<'py> NewArray<'py> {
+    pub fn new(py: Python<'py>, dtype: DType, shape: &[usize]) -> Result<Self> {
+        assert!(dtype != DType::String, "an array of objects cannot be written as bytes");
+        element_count(shape)?;
+        let descriptor = descriptor(py, dtype)?.clone().into_dtype_ptr();
+        // SAFETY: the call takes over the reference to `descriptor` and only reads the sizes, which fit `npy_intp` as
+        // checked above. It returns a new array, or null with an exception set.
+        let object = unsafe {
+            let class = npyffi::get_type_object(py, NpyTypes::PyArray_Type);
+            let (rank, sizes) = (shape.len() as _, shape.as_ptr().cast_mut().cast());
+            let (strides, data, base) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+            let object = PY_ARRAY_API.PyArray_NewFromDescr(py, class, descriptor, rank, sizes, strides, data, 0, base);
+            Bound::from_owned_ptr_or_err(py, object)?.cast_into_unchecked()
+        };
+        Ok(Self(Array::checked(object, dtype)))
+    }
+
+    pub fn view_mut(&mut self) -> Result<TensorViewMut<'_>> {
+        let Array { dtype, shape, memory, .. } = &mut self.0;
+        // SAFETY: nothing else refers to the array. Its bytes come from NumPy's allocator, outside Rust, and hold
+        // arbitrary values until they are written.
+        let bytes = unsafe { slice::from_raw_parts_mut(memory.as_ptr().cast(), memory.len()) };
+        Ok(TensorViewMut::new(*dtype, shape, bytes)?)
+    }
+
+    pub fn finish(self) -> Bound<'py, PyAny> {
+        self.0.object.into_any()
+    }
+}

@@ -1,0 +1,33 @@
+//! A model's inputs and outputs, described for Python.
+
+use onnxifi::ir::{Port, Signature};
+use onnxifi::tensor::{Dim, Type};
+use pyo3::prelude::*;
+
+#[derive(IntoPyObject)]
+pub enum Size {
+    Fixed(usize),
+    Symbolic(Option<String>),
+}
+
+/// The name, the containers from the outside in, the element type, and the shape where the rank is known.
+pub type Description = (String, Vec<&'static str>, &'static str, Option<Vec<Size>>);
+
+pub fn describe(signature: &Signature, port: &Port) -> Description {
+    let (mut containers, mut ty) = (Vec::new(), &port.ty);
+    while let Type::Optional(inner) = ty {
+        containers.push("optional");
+        ty = inner;
+    }
+    let is_sequence = matches!(ty, Type::Sequence { .. });
+    containers.extend(is_sequence.then_some("seq"));
+    let name = |dim: &Dim| Some(signature.symbol_name(dim.as_symbol()?)?.to_owned());
+    let size = |dim: &Dim| dim.as_usize().map_or_else(|| Size::Symbolic(name(dim)), Size::Fixed);
+    let shape = (port.has_rank && !is_sequence).then(|| ty.dims().iter().map(size).collect());
+    (port.name.clone(), containers, ty.dtype().name(), shape)
+}
+
+/// The ports' names, for a message.
+pub fn names(ports: &[Port]) -> Vec<&str> {
+    ports.iter().map(|port| port.name.as_str()).collect()
+}

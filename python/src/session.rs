@@ -1,0 +1,249 @@
+//! The base class of `InferenceSession`. `run` is inherited as it is, so no Python code runs during a call.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use onnxifi::loader::LoadOptions;
+use onnxifi::options::TABLE;
+use onnxifi::runtime::ModelSource;
+use onnxifi::tensor::{Input, Output, Shape, Type, Value};
+use onnxifi::{Error, Options, Session, error};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyList, PyMapping, PyString, PyTuple};
+use smallvec::SmallVec;
+
+use crate::arrays::NewArray;
+use crate::errors::Result;
+use crate::ports::{self, Description};
+use crate::values::{Held, has_same_bytes, to_python};
+
+/// One item for each port, on the stack for most models.
+type PerPort<T> = SmallVec<[T; 4]>;
+type Object<'py> = Bound<'py, PyAny>;
+/// An operator, its node, its start and duration in seconds, and its arithmetic operations.
+type Step = (String, String, f64, f64, u64);
+
+#[pyclass(subclass, frozen, module = "glow_onnxifi._native")]
+#[derive(Default)]
+pub struct NativeSession {
+    /// Set by `_load`, so that loading is part of `__init__` and a subclass can have a signature of its own.
+    loaded: OnceLock<Loaded>,
+}
+
+struct Loaded {
+    session: Session,
+    input_names: Vec<Py<PyString>>,
+    /// Whether a run can write all outputs straight into NumPy arrays, given their shapes.
+    has_plain_outputs: bool,
+    has_fixed_outputs: bool,
+    /// Kept from the first run, if `has_fixed_outputs`.
+    output_shapes: OnceLock<Vec<Shape>>,
+}
+
+#[pymethods]
+impl NativeSession {
+    #[new]
+    #[pyo3(signature = (*_arguments, **_keywords))]
+    fn new(_arguments: &Bound<'_, PyTuple>, _keywords: Option<&Bound<'_, PyDict>>) -> Self {
+        Self::default()
+    }
+
+    /// Loads a file or bytes, and returns the value of every option.
+    fn _load(
+        &self,
+        model: &Object<'_>,
+        folder: Option<PathBuf>,
+        settings: Vec<(String, String)>,
+    ) -> Result<HashMap<&'static str, String>> {
+        let py = model.py();
+        let options = Options::from_env_and(&settings).map_err(Error::from)?;
+        let session = if let Ok(bytes) = model.cast::<PyBytes>() {
+            let load_options = LoadOptions { folder, ..LoadOptions::default() };
+            let source = ModelSource { bytes: bytes.as_bytes(), options: load_options, ..ModelSource::default() };
+            py.detach(|| Session::from_source(&source, &options))?
+        } else {
+            let path: PathBuf = model.extract()?;
+            py.detach(|| Session::from_path(path, &options))?
+        };
+        self.loaded.set(Loaded::new(py, session)).map_err(|_| error!(InvalidOption, "a session loads only once"))?;
+        Ok(TABLE.iter().filter_map(|entry| Some((entry.keyword, options.get(entry.keyword).ok()?))).collect())
+    }
+
+    /// Computes the outputs named in `output_names`, or all if that is `None` or empty.
+    ///
+    /// `input_feed` maps the names of the inputs to arrays, to lists of arrays for sequences, or to `None` for empty
+    /// optionals. Other threads may run Python code and this session meanwhile, but must not write to those arrays.
+    #[pyo3(signature = (output_names, input_feed, run_options = None))]
+    fn run<'py>(
+        &self,
+        output_names: Option<Vec<Bound<'py, PyString>>>,
+        input_feed: &Object<'py>,
+        run_options: Option<&Object<'py>>,
+    ) -> Result<Bound<'py, PyList>> {
+        let _ = run_options;
+        let (py, loaded) = (input_feed.py(), self.loaded()?);
+        let selection = loaded.select(&output_names.unwrap_or_default())?;
+        let outputs = loaded.with_inputs(input_feed, |inputs| loaded.run(py, inputs))?;
+        selected(py, outputs, &selection)
+    }
+
+    fn _run_profiled<'py>(
+        &self,
+        output_names: Option<Vec<Bound<'py, PyString>>>,
+        input_feed: &Object<'py>,
+    ) -> Result<(Bound<'py, PyList>, Vec<Step>)> {
+        let (py, loaded) = (input_feed.py(), self.loaded()?);
+        let selection = loaded.select(&output_names.unwrap_or_default())?;
+        let (values, times) =
+            loaded.with_inputs(input_feed, |inputs| Ok(py.detach(|| loaded.session.run_profiled(inputs))?))?;
+        let steps = times.iter().map(|time| {
+            let (start, duration) = ((time.start - times[0].start).as_secs_f64(), time.duration.as_secs_f64());
+            (time.name.to_string(), time.origin.to_string(), start, duration, time.work)
+        });
+        Ok((selected(py, all_to_python(py, &values)?, &selection)?, steps.collect()))
+    }
+
+    /// The inputs and the outputs.
+    fn _ports(&self) -> Result<[Vec<Description>; 2]> {
+        let signature = self.loaded()?.session.signature();
+        let sides = [&signature.inputs, &signature.outputs];
+        Ok(sides.map(|side| side.iter().map(|port| ports::describe(signature, port)).collect()))
+    }
+
+    /// The model's own description, in the order of the fields of `ModelMetadata`.
+    fn _metadata<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyTuple>> {
+        let about = &self.loaded()?.session.signature().metadata;
+        let properties: HashMap<_, _> = about.properties.iter().cloned().collect();
+        let fields = (
+            &about.producer_name,
+            &about.graph_name,
+            &about.domain,
+            &about.description,
+            &about.graph_description,
+            about.version,
+            properties,
+        );
+        Ok(fields.into_pyobject(py)?)
+    }
+
+    /// Returns the graph as it runs, in text form; `None` for a model that is compiled anew for its inputs.
+    fn describe(&self) -> Result<Option<String>> {
+        Ok(self.loaded()?.session.describe())
+    }
+}
+
+impl NativeSession {
+    fn loaded(&self) -> Result<&Loaded> {
+        Ok(self
+            .loaded
+            .get()
+            .ok_or_else(|| error!(InvalidOption, "the session has no model: its __init__ did not run"))?)
+    }
+}
+
+impl Loaded {
+    fn new(py: Python<'_>, session: Session) -> Self {
+        let outputs = || session.outputs().iter().map(|port| port.ty.tensor());
+        Self {
+            input_names: session.inputs().iter().map(|port| PyString::intern(py, &port.name).unbind()).collect(),
+            has_plain_outputs: outputs().all(|ty| ty.is_ok_and(|ty| has_same_bytes(ty.dtype))),
+            has_fixed_outputs: outputs().all(|ty| ty.is_ok_and(|ty| ty.fixed_shape().is_some())),
+            output_shapes: OnceLock::new(),
+            session,
+        }
+    }
+
+    /// The positions of the named outputs.
+    fn select(&self, names: &[Bound<'_, PyString>]) -> Result<PerPort<usize>> {
+        let outputs = self.session.outputs();
+        let position = |name: &Bound<'_, PyString>| {
+            let name = name.to_str()?;
+            let unknown = || error!(InvalidName, "no output is called {name:?}; there are {:?}", ports::names(outputs));
+            Ok(outputs.iter().position(|port| port.name == name).ok_or_else(unknown)?)
+        };
+        names.iter().map(position).collect()
+    }
+
+    fn with_inputs<T>(&self, feed: &Object<'_>, work: impl FnOnce(&[Input<'_>]) -> Result<T>) -> Result<T> {
+        let copy;
+        let feed = match feed.cast::<PyDict>() {
+            Ok(dict) => dict,
+            Err(_) => {
+                copy = PyDict::new(feed.py());
+                copy.update(feed.cast::<PyMapping>().map_err(PyErr::from)?)?;
+                &copy
+            }
+        };
+        let (mut held, mut unread) = (PerPort::new(), feed.len());
+        for (port, name) in self.session.inputs().iter().zip(&self.input_names) {
+            match feed.get_item(name)? {
+                Some(value) => {
+                    held.push(Held::new(&value, &port.ty).map_err(|cause| cause.in_input(&port.name))?);
+                    unread = unread.saturating_sub(1);
+                }
+                None if matches!(port.ty, Type::Optional(_)) => held.push(Held::Copied(Value::None)),
+                None => return Err(self.wrong_names(feed).into()),
+            }
+        }
+        if unread > 0 {
+            return Err(self.wrong_names(feed).into());
+        }
+        let mut inputs = PerPort::new();
+        for value in &held {
+            inputs.push(value.input()?);
+        }
+        work(&inputs)
+    }
+
+    #[cold]
+    fn wrong_names(&self, feed: &Bound<'_, PyDict>) -> Error {
+        let expected = ports::names(self.session.inputs());
+        error!(InvalidName, "expected the inputs {expected:?}, found {}", feed.keys())
+    }
+
+    fn run<'py>(&self, py: Python<'py>, inputs: &[Input<'_>]) -> Result<PerPort<Object<'py>>> {
+        if let Some(shapes) = self.output_shapes.get() {
+            return self.run_into_arrays(py, inputs, shapes);
+        }
+        let shapes = if self.has_plain_outputs { self.session.output_shapes(inputs)? } else { None };
+        match shapes {
+            Some(shapes) if self.has_fixed_outputs => {
+                self.run_into_arrays(py, inputs, self.output_shapes.get_or_init(|| shapes))
+            }
+            Some(shapes) => self.run_into_arrays(py, inputs, &shapes),
+            None => all_to_python(py, &py.detach(|| self.session.run_values(inputs))?),
+        }
+    }
+
+    fn run_into_arrays<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: &[Input<'_>],
+        shapes: &[Shape],
+    ) -> Result<PerPort<Object<'py>>> {
+        let mut arrays = PerPort::new();
+        for (port, shape) in self.session.outputs().iter().zip(shapes) {
+            arrays.push(NewArray::new(py, port.ty.dtype(), shape)?);
+        }
+        let mut outputs = PerPort::new();
+        for array in &mut arrays {
+            outputs.push(Output::Borrowed(array.view_mut()?));
+        }
+        py.detach(|| self.session.run_into(inputs, &mut outputs))?;
+        drop(outputs);
+        Ok(arrays.into_iter().map(NewArray::finish).collect())
+    }
+}
+
+fn all_to_python<'py>(py: Python<'py>, values: &[Value]) -> Result<PerPort<Object<'py>>> {
+    values.iter().map(|value| to_python(py, value)).collect()
+}
+
+/// An empty selection stands for all outputs.
+fn selected<'py>(py: Python<'py>, outputs: PerPort<Object<'py>>, selection: &[usize]) -> Result<Bound<'py, PyList>> {
+    if selection.is_empty() {
+        return Ok(PyList::new(py, outputs)?);
+    }
+    Ok(PyList::new(py, selection.iter().map(|&position| &outputs[position]))?)
+}

@@ -1,0 +1,116 @@
+//! Python values as inputs, and results as Python values.
+
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use onnxifi::error;
+use onnxifi::tensor::{DType, Input, Tensor, Type, Value};
+use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
+
+use crate::arrays::{Array, NewArray, conversions};
+use crate::errors::{Failure, Result};
+
+/// An input, for the time of a run.
+pub enum Held<'py> {
+    Array(Array<'py>),
+    Copied(Value),
+}
+
+/// Whether the library and NumPy hold this type's elements in the same bytes. Integers narrower than a byte differ
+/// in the unused bits.
+pub fn has_same_bytes(dtype: DType) -> bool {
+    dtype != DType::String && !(dtype.is_integer() && dtype.bits() < 8)
+}
+
+impl<'py> Held<'py> {
+    pub fn new(value: &Bound<'py, PyAny>, declared: &Type) -> Result<Self> {
+        match declared {
+            Type::Optional(_) if value.is_none() => Ok(Self::Copied(Value::None)),
+            Type::Optional(inner) => Self::new(value, inner),
+            Type::Tensor(tensor) => Self::tensor(value, tensor.dtype),
+            Type::Sequence { dtype, .. } => {
+                if !value.is_instance_of::<PyList>() && !value.is_instance_of::<PyTuple>() {
+                    let found = value.get_type().name()?;
+                    return Err(error!(MismatchingDataType, "expected a list of arrays, found {found}").into());
+                }
+                let tensor = |item: PyResult<Bound<'py, PyAny>>| -> Result<Tensor> {
+                    Ok(Self::tensor(&item?, *dtype)?.input()?.to_value()?.tensor()?.clone())
+                };
+                Ok(Self::Copied(Value::Sequence(value.try_iter()?.map(tensor).collect::<Result<_>>()?)))
+            }
+        }
+    }
+
+    fn tensor(value: &Bound<'py, PyAny>, dtype: DType) -> Result<Self> {
+        if dtype == DType::String {
+            let (shape, strings): (Vec<usize>, _) = convert("strings", value, dtype)?.extract()?;
+            return Ok(Self::Copied(Tensor::from_strings(&shape, strings)?.into()));
+        }
+        let array = match Array::of(value, dtype)? {
+            Some(array) => array,
+            None => {
+                let dense = convert("dense", value, dtype)?;
+                let Some(array) = Array::of(&dense, dtype)? else {
+                    let found = dense.cast::<PyUntypedArray>().map_err(PyErr::from)?.dtype();
+                    return Err(error!(MismatchingDataType, "expected {dtype}, found {found}").into());
+                };
+                array
+            }
+        };
+        if has_same_bytes(dtype) {
+            return Ok(Self::Array(array));
+        }
+        let view = array.view()?;
+        let widened: Vec<i64> = view.bytes().iter().map(|&byte| byte.into()).collect();
+        Ok(Self::Copied(Tensor::from_ints(dtype, view.shape(), &widened)?.into()))
+    }
+
+    pub fn input(&self) -> Result<Input<'_>> {
+        Ok(match self {
+            Self::Array(array) => Input::Borrowed(array.view()?),
+            Self::Copied(value) => Input::Owned(value.clone()),
+        })
+    }
+}
+
+/// Calls a function of `glow_onnxifi._arrays`, and turns its complaint about `value` into ours.
+#[cold]
+fn convert<'py>(function: &str, value: &Bound<'py, PyAny>, dtype: DType) -> Result<Bound<'py, PyAny>> {
+    let py = value.py();
+    conversions(py)?.call_method1(function, (value, dtype.name())).map_err(|cause| {
+        let is_complaint = cause.is_instance_of::<PyTypeError>(py)
+            || cause.is_instance_of::<PyValueError>(py)
+            || cause.is_instance_of::<PyOverflowError>(py);
+        if is_complaint {
+            error!(MismatchingDataType, "expected a tensor of {dtype}: {}", cause.value(py)).into()
+        } else {
+            Failure::Python(cause)
+        }
+    })
+}
+
+/// Always a copy, since a result may share its elements with a weight or with another result.
+pub fn to_python<'py>(py: Python<'py>, value: &Value) -> Result<Bound<'py, PyAny>> {
+    match value {
+        Value::None => Ok(py.None().into_bound(py)),
+        Value::Tensor(tensor) => to_array(py, tensor),
+        Value::Sequence(tensors) => {
+            let arrays = tensors.iter().map(|tensor| to_array(py, tensor)).collect::<Result<Vec<_>>>()?;
+            Ok(PyList::new(py, arrays)?.into_any())
+        }
+    }
+}
+
+fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Bound<'py, PyAny>> {
+    let dtype = tensor.dtype();
+    if dtype == DType::String {
+        return Ok(conversions(py)?.call_method1("from_strings", (tensor.shape(), tensor.strings()?))?);
+    }
+    let mut array = NewArray::new(py, dtype, tensor.shape())?;
+    let mut view = array.view_mut()?;
+    view.bytes_mut().copy_from_slice(tensor.bytes());
+    if !has_same_bytes(dtype) {
+        view.bytes_mut().iter_mut().for_each(|byte| *byte &= (1 << dtype.bits()) - 1);
+    }
+    Ok(array.finish())
+}
