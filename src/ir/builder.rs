@@ -35,6 +35,7 @@ pub struct Builder {
     constants: HashMap<(DType, Shape, Content), ValueId>,
     alike_nodes: HashMap<(TypeId, Vec<ValueId>), Vec<NodeId>>,
     known_requirements: HashSet<(Dim, Relation, Dim)>,
+    requirements_are_final: bool,
 }
 
 impl Deref for Builder {
@@ -54,12 +55,14 @@ impl Builder {
         Self { origin: self.origin.clone(), next_symbol: self.next_symbol.clone(), ..Self::default() }
     }
 
-    /// A builder for another form of `graph`, with its symbols and requirements and as yet no inputs.
+    /// A builder for another form of `graph`, with its symbols and requirements and as yet no inputs. It adds no
+    /// requirements: an equivalent graph needs none, and a rewrite that is abandoned halfway must leave none behind.
     pub fn replacing(graph: &Graph) -> Self {
-        let mut builder = Self { first_own_symbol: graph.symbol_count(), ..Self::default() };
+        let mut builder =
+            Self { first_own_symbol: graph.symbol_count(), requirements_are_final: true, ..Self::default() };
         builder.next_symbol.set(graph.symbol_count);
         builder.graph.input_symbols.clone_from(&graph.input_symbols);
-        builder.add_requirements(graph.requirements.clone());
+        builder.graph.requirements.clone_from(&graph.requirements);
         builder
     }
 
@@ -175,7 +178,7 @@ impl Builder {
     }
 
     fn add_requirements(&mut self, requirements: Vec<Requirement>) {
-        for requirement in requirements {
+        for requirement in requirements.into_iter().filter(|_| !self.requirements_are_final) {
             let key = (requirement.found.clone(), requirement.relation, requirement.expected.clone());
             if self.known_requirements.insert(key) {
                 self.graph.requirements.push(requirement);

@@ -181,6 +181,11 @@ impl Graph {
         node.op.work(&self.types(&node.inputs), &self.types(&node.outputs))
     }
 
+    /// Whether `test` holds for a node here or in a region.
+    pub fn any_node(&self, test: &dyn Fn(&Self, &Node) -> bool) -> bool {
+        self.nodes.iter().any(|node| test(self, node) || node.op.regions().iter().any(|region| region.any_node(test)))
+    }
+
     /// The size of the constants, here and in regions.
     pub fn weight_bytes(&self) -> usize {
         let own = self.values().filter_map(|value| self.as_constant(value)).map(|tensor| tensor.bytes().len());

@@ -7,7 +7,7 @@ use crate::ir::{Graph, Node, Placement};
 /// Decomposes composites, and those that they decompose into, until `keeps` accepts all that remain.
 pub fn lower(mut graph: Graph, keeps: &dyn Fn(&Graph, &Node) -> bool) -> Result<Graph> {
     let must_go = |graph: &Graph, node: &Node| node.op.placement() == Placement::Composite && !keeps(graph, node);
-    while any_node(&graph, &must_go) {
+    while graph.any_node(&must_go) {
         graph = rebuild(&graph, &mut |b, op, inputs| {
             let outputs = b.add_node(op.clone(), inputs)?;
             let node = outputs.first().and_then(|&output| b.producer(output));
@@ -15,8 +15,4 @@ pub fn lower(mut graph: Graph, keeps: &dyn Fn(&Graph, &Node) -> bool) -> Result<
         })?;
     }
     Ok(graph)
-}
-
-fn any_node(graph: &Graph, test: &dyn Fn(&Graph, &Node) -> bool) -> bool {
-    graph.nodes().iter().any(|node| test(graph, node) || node.op.regions().iter().any(|region| any_node(region, test)))
 }

@@ -1,7 +1,52 @@
-//! Graph optimizations.
+//! Graph optimizations, shared by all backends.
+//!
+//! Rewrites go by structure and symbolic sizes, never by names. Each is a [`Rule`]; [`optimize`] lists them in order.
 
+mod attention;
+mod chains;
+mod gates;
+mod layout;
 mod lower;
+mod norms;
+mod pattern;
+mod products;
+mod projections;
 mod rewriter;
+mod simplify;
+mod views;
+mod widen;
 
 pub use lower::lower;
 pub use rewriter::{Rewriter, Rule, rewrite};
+pub use widen::widen_half_floats;
+
+use crate::error::Result;
+use crate::ir::Graph;
+
+/// Each entry is one pass. Rules that ask how often a value is used get their own, since the counts are those of
+/// the graph before the pass.
+const PIPELINE: &[&[&[Rule]]] = &[
+    // One spelling for each computation, so that later patterns need to know only that one.
+    &[simplify::RULES],
+    // Importers wrap each convolution in transposes. They sink until they cancel, which leaves one layout throughout.
+    &[layout::RULES],
+    // Activations and norms that exporters spell out become single nodes.
+    &[simplify::RULES, gates::RULES, norms::RULES],
+    // Before scales fold into weights, since attention takes them for free.
+    &[attention::RULES],
+    // Biases, batch norms, residuals and activations move into products and convolutions.
+    &[products::RULES, norms::AFFINE_RULES],
+    // The projections of one attention become one product, and what moves data is reduced to single copies.
+    &[projections::RULES, views::RULES],
+    // Whatever is still elementwise makes one pass over memory.
+    &[chains::RULES],
+];
+
+/// Runs the whole pipeline. The result may hold composites that a backend has to [`lower`].
+pub fn optimize(mut graph: Graph) -> Result<Graph> {
+    for pass in PIPELINE {
+        graph = rewrite(&graph, &pass.concat())?;
+    }
+    log::trace!("optimized graph:\n{graph}");
+    Ok(graph)
+}

@@ -4,7 +4,7 @@
 //! Rules look backward from the node into what has been built already, so they see the work of earlier rules, and
 //! whatever they leave unused is dropped at the end. A pass therefore takes time linear in the graph's size.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -20,6 +20,8 @@ pub struct Rewriter {
     builder: Builder,
     /// How many operands and graph outputs stand for each new value, as far as the old graph tells.
     uses: HashMap<ValueId, usize>,
+    /// Values that the pass wants to recognize later.
+    pub(super) marked: HashSet<ValueId>,
 }
 
 impl Deref for Rewriter {
@@ -39,7 +41,11 @@ impl Rewriter {
     /// Whether a value has one reader, so that absorbing its node into that reader repeats no work. Only speed may
     /// depend on the answer: rules never change a node in place.
     pub fn has_one_use(&self, value: ValueId) -> bool {
-        self.uses.get(&value).is_none_or(|&uses| uses <= 1)
+        self.uses(value) <= 1
+    }
+
+    pub(super) fn uses(&self, value: ValueId) -> usize {
+        self.uses.get(&value).copied().unwrap_or(1)
     }
 
     /// Like [`Graph::made_by`], for a value with one reader.
@@ -54,7 +60,7 @@ type Visitor<'a> = dyn FnMut(&mut Rewriter, Arc<dyn Operator>, &[ValueId]) -> Re
 
 /// Rebuilds `graph` and its regions.
 pub(super) fn rebuild(graph: &Graph, visit: &mut Visitor<'_>) -> Result<Graph> {
-    let mut rewriter = Rewriter { builder: Builder::replacing(graph), uses: HashMap::new() };
+    let mut rewriter = Rewriter { builder: Builder::replacing(graph), uses: HashMap::new(), marked: HashSet::new() };
     let use_counts = graph.use_counts();
     let mut renamed: Vec<Option<ValueId>> = vec![None; graph.value_count()];
     let rename = |renamed: &[Option<ValueId>], values: &[ValueId]| -> Vec<ValueId> {
@@ -95,7 +101,7 @@ pub fn rewrite(graph: &Graph, rules: &[Rule]) -> Result<Graph> {
     rebuild(graph, &mut |rewriter, op, inputs| {
         let mut outputs = rewriter.add_node(op, inputs)?;
         if let [output] = outputs[..]
-            && let Some(node) = rewriter.producer(output).cloned()
+            && let Some(node) = rewriter.producer(output).filter(|node| node.outputs.len() == 1).cloned()
             && let Some(replacement) = rules.iter().find_map(|rule| rule(rewriter, &node))
         {
             debug_assert_eq!(rewriter.dtype(replacement), rewriter.dtype(output), "{node:?}");

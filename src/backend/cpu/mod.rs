@@ -21,7 +21,10 @@ pub struct Cpu;
 
 impl Backend for Cpu {
     fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>> {
-        let graph = opt::lower(graph, &|graph, node| bind::find(graph, node).is_some())?;
+        let has_kernel = |graph: &Graph, node: &_| bind::find(graph, node).is_some();
+        // Lowered before optimizing, so that the pieces fuse, and after, for fusions that have no kernel here.
+        let graph = opt::lower(opt::widen_half_floats(graph)?, &has_kernel)?;
+        let graph = opt::lower(opt::optimize(opt::widen_half_floats(graph)?)?, &has_kernel)?;
         Ok(Box::new(Program::compile(&graph, &kernel::Packings::default())?))
     }
 }

@@ -1,0 +1,50 @@
+//! Recognizes layer and RMS norms, and moves their scales and biases into them.
+
+use super::pattern::{Affine, either_order, is_line, operand_of, operands_of};
+use super::{Rewriter, Rule};
+use crate::ir::ops::{Binary, LayerNorm, Reduce, Reduction, Unary};
+use crate::ir::{Graph, Node, ValueId};
+
+pub(super) const RULES: &[Rule] = &[spelled_out_norm];
+pub(super) const AFFINE_RULES: &[Rule] = &[affine_into_norm];
+
+/// The operand and first axis of a mean over the trailing axes.
+fn trailing_mean(g: &Graph, value: ValueId) -> Option<(ValueId, usize)> {
+    let (Reduce { reduction: Reduction::Mean, axes }, inputs) = g.made_by::<Reduce>(value)? else { return None };
+    (axes[0] + axes.len() == g.rank(value)).then_some((inputs[0], axes[0]))
+}
+
+/// `d / sqrt(mean(d * d) + epsilon)`, where `d` may be `x - mean(x)`.
+fn spelled_out_norm(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let inverted = |value| {
+        let one_over = operands_of(g, value, Binary::Div).filter(|&(one, _)| g.as_scalar(one) == Some(1.0));
+        operand_of(g, value, Unary::Reciprocal).or(one_over.map(|(_, divisor)| divisor))
+    };
+    let by_inverse =
+        || either_order(g, node.output(), Binary::Mul).find_map(|(d, factor)| Some((d, inverted(factor)?)));
+    let (d, deviation) = operands_of(g, node.output(), Binary::Div).or_else(by_inverse)?;
+    let variance = Affine::step(g, operand_of(g, deviation, Unary::Sqrt)?).filter(|step| step.scale == 1.0)?;
+    let (squares, axis) = trailing_mean(g, variance.base)?;
+    if operands_of(g, squares, Binary::Mul) != Some((d, d)) || g.dims(d) != g.dims(node.output()) {
+        return None;
+    }
+    let uncentered = operands_of(g, d, Binary::Sub).filter(|&(x, mean)| trailing_mean(g, mean) == Some((x, axis)));
+    let norm = LayerNorm { epsilon: variance.shift as f32, centered: uncentered.is_some() };
+    g.normalize(uncentered.map_or(d, |(x, _)| x), axis, norm).ok()
+}
+
+fn affine_into_norm(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let function = *node.op::<Binary>().filter(|function| matches!(function, Binary::Add | Binary::Mul))?;
+    let (norm, inputs, operand) = either_order(g, node.output(), function).find_map(|(normalized, operand)| {
+        let (norm, inputs) = g.solely_made_by::<LayerNorm>(normalized)?;
+        let is_finite =
+            || g.as_constant(operand)?.floats().ok()?.iter().all(|element| element.is_finite()).then_some(());
+        let fits = is_line(g.dims(operand), &g.dims(inputs[1])[0]) && g.dims(normalized) == g.dims(node.output());
+        (fits && is_finite().is_some()).then_some((norm, inputs, operand))
+    })?;
+    let len = g.tensor_type(operand).ok()?.count();
+    let operand = g.reshape(operand, &[len]).ok()?;
+    let scale = if function == Binary::Mul { g.mul(inputs[1], operand).ok()? } else { inputs[1] };
+    let bias = g.binary(function, inputs[2], operand).ok()?;
+    g.apply(norm, &[inputs[0], scale, bias]).ok()
+}

@@ -1,0 +1,104 @@
+//! Questions that several rules ask about how a value was made.
+
+use super::Rewriter;
+use crate::ir::ops::{Binary, Reshape, Unary, view_through};
+use crate::ir::{Graph, Node, ValueId, View};
+use crate::tensor::Dim;
+
+/// Bounds every backward search, which keeps passes linear.
+pub(super) const MAX_DEPTH: usize = 12;
+
+/// Equal to the precision with which exporters write constants.
+pub(super) fn close(a: f64, b: f64) -> bool {
+    (a - b).abs() <= 2e-5 * b.abs()
+}
+
+pub(super) fn operands_of(g: &Graph, value: ValueId, function: Binary) -> Option<(ValueId, ValueId)> {
+    let (&found, inputs) = g.made_by::<Binary>(value)?;
+    (found == function).then(|| (inputs[0], inputs[1]))
+}
+
+pub(super) fn operand_of(g: &Graph, value: ValueId, function: Unary) -> Option<ValueId> {
+    let (&found, inputs) = g.made_by::<Unary>(value)?;
+    (found == function).then(|| inputs[0])
+}
+
+/// The operands of a commutative function, both ways round.
+pub(super) fn either_order(
+    g: &Graph,
+    value: ValueId,
+    function: Binary,
+) -> impl Iterator<Item = (ValueId, ValueId)> + use<> {
+    operands_of(g, value, function).into_iter().flat_map(|(a, b)| [(a, b), (b, a)])
+}
+
+/// `scale * base + shift`, with finite scalars that change no shape.
+#[derive(Clone, Copy)]
+pub(super) struct Affine {
+    pub base: ValueId,
+    pub scale: f64,
+    pub shift: f64,
+}
+
+impl Affine {
+    /// One arithmetic step with a scalar, on floats.
+    pub fn step(g: &Graph, value: ValueId) -> Option<Self> {
+        let (&function, &[a, b]) = g.made_by::<Binary>(value).filter(|_| g.dtype(value).is_float())? else {
+            return None;
+        };
+        let (base, scale, shift) = match (function, g.as_scalar(a), g.as_scalar(b)) {
+            (Binary::Add, _, Some(c)) => (a, 1.0, c),
+            (Binary::Add, Some(c), _) => (b, 1.0, c),
+            (Binary::Sub, _, Some(c)) => (a, 1.0, -c),
+            (Binary::Sub, Some(c), _) => (b, -1.0, c),
+            (Binary::Mul, _, Some(c)) => (a, c, 0.0),
+            (Binary::Mul, Some(c), _) => (b, c, 0.0),
+            (Binary::Div, _, Some(c)) => (a, c.recip(), 0.0),
+            _ => return None,
+        };
+        (scale.is_finite() && shift.is_finite() && g.dims(base) == g.dims(value)).then_some(Self { base, scale, shift })
+    }
+
+    /// All the steps that lead to `value`.
+    pub fn of(g: &Graph, value: ValueId) -> Self {
+        let mut all = Self { base: value, scale: 1.0, shift: 0.0 };
+        for _ in 0..MAX_DEPTH {
+            let Some(inner) = Self::step(g, all.base) else { break };
+            all = Self { base: inner.base, scale: all.scale * inner.scale, shift: all.shift + all.scale * inner.shift };
+        }
+        all
+    }
+}
+
+/// The value under a reshape, provided that nothing else reads either.
+pub(super) fn under_reshape(g: &Rewriter, value: ValueId) -> ValueId {
+    g.solely_made_by::<Reshape>(value).map_or(value, |(_, inputs)| inputs[0])
+}
+
+/// Whether a tensor of shape `dims` varies only along its last axis and is a scalar or `len` long there.
+pub(super) fn is_line(dims: &[Dim], len: &Dim) -> bool {
+    dims.split_last().is_none_or(|(last, rest)| rest.iter().all(Dim::is_one) && (last.is_one() || last == len))
+}
+
+/// `value` as a view of each of the earlier values that it is only a rearrangement of, nearest first. `passes` may
+/// also let through a node that commutes with moving data, by naming the input to follow.
+pub(super) fn views_of(g: &Graph, value: ValueId, passes: &dyn Fn(&Node) -> Option<ValueId>) -> Vec<(ValueId, View)> {
+    let mut found = vec![(value, View::dense(g.dims(value)))];
+    let (mut movements, mut source): (Vec<&Node>, _) = (Vec::new(), value);
+    for _ in 0..MAX_DEPTH {
+        let Some(node) = g.producer(source) else { break };
+        let Some(next) = passes(node) else { break };
+        movements.extend(is_movement(g, node).then_some(node));
+        source = next;
+        let replayed =
+            movements.iter().rev().try_fold(View::dense(g.dims(source)), |view, node| view_through(&*node.op, view));
+        let tractable = |view: &View| !view.strides.iter().chain([&view.offset]).any(Dim::is_intractable);
+        found.extend(replayed.filter(tractable).map(|view| (source, view)));
+    }
+    found
+}
+
+/// Whether a node only reshapes, transposes, slices or broadcasts.
+pub(super) fn is_movement(g: &Graph, node: &Node) -> bool {
+    matches!(node.inputs[..], [x] if view_through(&*node.op, View::dense(g.dims(x))).is_some())
+}

@@ -1,0 +1,179 @@
+//! Moves the arithmetic around matrix products and convolutions into their weights, windows and epilogues.
+
+use std::sync::Arc;
+
+use super::pattern::{either_order, is_line, operands_of, under_reshape};
+use super::{Rewriter, Rule};
+use crate::ir::ops::{Binary, Conv, ConvTranspose, Epilogue, MatMul, Pad, PadMode, Unary};
+use crate::ir::{Node, Operator, ValueId};
+use crate::tensor::{DType, Dim, Tensor};
+
+pub(super) const RULES: &[Rule] = &[pad_into_conv, scale_into_weights, bias, residual, activation];
+
+/// A product or convolution that only the node being rewritten reads, taken apart.
+struct Product {
+    node: Node,
+    epilogue: Epilogue,
+    weights: ValueId,
+    bias: Option<ValueId>,
+    residual: Option<ValueId>,
+}
+
+impl Product {
+    /// The product behind `value`, which may have been reshaped, if it can still be added to and `result` has as many
+    /// elements.
+    fn behind(g: &Rewriter, value: ValueId, result: ValueId) -> Option<Self> {
+        let value = Some(value).filter(|&value| g.tensor_type(value).ok() == g.tensor_type(result).ok())?;
+        let node = Some(under_reshape(g, value))
+            .filter(|&product| g.has_one_use(product))
+            .and_then(|product| g.producer(product))?;
+        let epilogue = (node.op::<MatMul>().map(|op| op.epilogue))
+            .or_else(|| node.op::<Conv>().map(|op| op.epilogue))
+            .or_else(|| node.op::<ConvTranspose>().map(|op| op.epilogue))
+            .filter(|epilogue| epilogue.activation.is_none() && g.dtype(value).is_float())?;
+        let input = |at: Option<usize>| at.map(|at| node.inputs[at]);
+        let (bias, residual) = (input(epilogue.bias_input()), input(epilogue.residual_input()));
+        Some(Self { node: node.clone(), epilogue, weights: node.inputs[1], bias, residual })
+    }
+
+    fn channels(&self, g: &Rewriter) -> Dim {
+        g.dims(self.node.output()).last().cloned().unwrap_or(Dim::ONE)
+    }
+
+    /// `operand` as one value per output channel, if that is how it broadcasts over `result`.
+    fn per_channel(&self, g: &mut Rewriter, operand: ValueId, result: ValueId) -> Option<ValueId> {
+        let (channels, len) = (self.channels(g), g.tensor_type(operand).ok()?.count());
+        if !is_line(g.dims(operand), &channels) || !(len.is_one() || g.dims(result).last() == Some(&channels)) {
+            return None;
+        }
+        let line = g.reshape(operand, &[len]).ok()?;
+        g.broadcast(line, &[channels]).ok()
+    }
+
+    /// Builds the changed product, shaped as `result`, under its own name.
+    fn build(self, g: &mut Rewriter, result: ValueId) -> Option<ValueId> {
+        let epilogue = Epilogue { bias: self.bias.is_some(), residual: self.residual.is_some(), ..self.epilogue };
+        let op: Arc<dyn Operator> = if let Some(op) = self.node.op::<MatMul>() {
+            Arc::new(MatMul { epilogue, ..*op })
+        } else if let Some(op) = self.node.op::<Conv>() {
+            Arc::new(Conv { epilogue, ..op.clone() })
+        } else {
+            Arc::new(ConvTranspose { epilogue, ..self.node.op::<ConvTranspose>()?.clone() })
+        };
+        let inputs: Vec<ValueId> =
+            [self.node.inputs[0], self.weights].into_iter().chain(self.bias).chain(self.residual).collect();
+        g.set_origin(self.node.origin);
+        let (product, dims) = (g.add_node(op, &inputs).ok()?[0], g.dims(result).to_vec());
+        g.reshape(product, &dims).ok()
+    }
+
+    /// A copy of float32 weights with each output channel scaled. Other nodes may share the original.
+    fn scaled_weights(&self, weights: &Tensor, factors: &[f32]) -> Option<Tensor> {
+        let shape = weights.shape();
+        // Weights come in runs of `run` elements that belong to one channel each.
+        let (run, rows_per_group) = match (self.node.op::<MatMul>(), self.node.op::<ConvTranspose>()) {
+            (Some(op), _) => (if op.transpose_b { shape[shape.len() - 1] } else { 1 }, None),
+            (_, Some(op)) => (op.window.taps(), Some(shape[0] / op.groups)),
+            _ => (shape[1..].iter().product(), None),
+        };
+        let runs_per_row = if rows_per_group.is_some() { shape[1] } else { factors.len() };
+        let scaled = Tensor::build(DType::F32, shape, |mut scaled| {
+            let rows = scaled.as_mut_slice::<f32>().chunks_mut(run * runs_per_row);
+            for (row, (to, from)) in rows.zip(weights.bytes().as_chunks::<4>().0.chunks(run * runs_per_row)).enumerate()
+            {
+                let factors = &factors[rows_per_group.map_or(0, |rows| row / rows * runs_per_row)..];
+                for ((to, from), factor) in to.chunks_mut(run).zip(from.chunks(run)).zip(factors) {
+                    to.iter_mut().zip(from).for_each(|(to, from)| *to = f32::from_le_bytes(*from) * factor);
+                }
+            }
+            Ok(())
+        });
+        scaled.ok()
+    }
+}
+
+/// Zero padding only: a pool's own padding means something else, so pools keep their Pad.
+fn pad_into_conv(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let mut conv = node.op::<Conv>()?.clone();
+    let (Pad { mode: PadMode::Constant, pads }, &[x, value]) = g.made_by::<Pad>(node.inputs[0])? else { return None };
+    let [batch, spatial @ .., channels] = &pads[..] else { return None };
+    let only_grows = spatial.iter().all(|(before, after)| before.bounds().0 >= 0 && after.bounds().0 >= 0);
+    if g.as_scalar(value) != Some(0.0) || [batch, channels] != [&(Dim::ZERO, Dim::ZERO); 2] || !only_grows {
+        return None;
+    }
+    for (own, (before, after)) in conv.window.pads.iter_mut().zip(spatial) {
+        *own = (&own.0 + before, &own.1 + after);
+    }
+    g.apply(conv, &[&[x], &node.inputs[1..]].concat()).ok()
+}
+
+/// The multiplication of a batch norm or a layer scale.
+fn scale_into_weights(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let result = Some(node.output()).filter(|&result| g.dtype(result) == DType::F32)?;
+    let function = *node.op::<Binary>()?;
+    let mut candidates = either_order(g, result, Binary::Mul).chain(operands_of(g, result, Binary::Div));
+    let (mut product, operand) = candidates.find_map(|(x, operand)| {
+        let product = Product::behind(g, x, result).filter(|product| product.residual.is_none())?;
+        let is_constant = g.as_constant(product.weights).is_some_and(|weights| !weights.is_empty());
+        g.as_constant(operand).filter(|_| is_constant).map(|_| (product, operand))
+    })?;
+    let mut factors = product.per_channel(g, operand, result)?;
+    if function == Binary::Div {
+        factors = g.unary(Unary::Reciprocal, factors).ok()?;
+    }
+    let values = g.as_constant(factors)?.to_vec::<f32>();
+    // An extreme factor could overflow or flush a weight although the scaled sum is an ordinary number.
+    if !values.iter().all(|&factor| factor == 0.0 || (1e-18..1e18).contains(&factor.abs())) {
+        return None;
+    }
+    let weights = product.scaled_weights(g.as_constant(product.weights)?, &values)?;
+    product.weights = g.constant(weights);
+    product.bias = product.bias.map(|bias| g.mul(bias, factors)).transpose().ok()?;
+    product.build(g, result)
+}
+
+fn bias(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let (result, function) = (node.output(), *node.op::<Binary>()?);
+    let candidates: Vec<_> = either_order(g, result, Binary::Add).chain(operands_of(g, result, Binary::Sub)).collect();
+    candidates.into_iter().find_map(|(x, operand)| {
+        let mut product = Product::behind(g, x, result)?;
+        let line = product.per_channel(g, operand, result)?;
+        // Kernels pack their bias, so one that varies is better off as a residual or on its own.
+        g.as_constant(line)?;
+        let line = if function == Binary::Sub { g.unary(Unary::Neg, line).ok()? } else { line };
+        product.bias = Some(product.bias.map_or(Ok(line), |bias| g.add(bias, line)).ok()?);
+        product.build(g, result)
+    })
+}
+
+fn residual(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let result = node.output();
+    let candidates = either_order(g, result, Binary::Add).filter_map(|(x, other)| {
+        let product = Product::behind(g, x, result).filter(|product| product.residual.is_none())?;
+        let is_whole = g.tensor_type(other).ok()?.count() == g.tensor_type(result).ok()?.count();
+        is_whole.then_some(Product { residual: Some(other), ..product })
+    });
+    // The later of two products is already where the sum is needed.
+    candidates.max_by_key(|product| product.node.output())?.build(g, result)
+}
+
+fn activation(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    use Unary::{Clip, Gelu, GeluTanh, HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid, Silu, Tanh};
+    let function = *node.op::<Unary>()?;
+    let (Relu
+    | Clip { .. }
+    | LeakyRelu { .. }
+    | Gelu
+    | GeluTanh
+    | Silu
+    | Sigmoid
+    | Tanh
+    | HardSigmoid { .. }
+    | HardSwish) = function
+    else {
+        return None;
+    };
+    let mut product = Product::behind(g, node.inputs[0], node.output())?;
+    product.epilogue.activation = Some(function);
+    product.build(g, node.output())
+}

@@ -1,0 +1,77 @@
+//! Joins the products that make an attention's Q, K and V from one input.
+
+use super::pattern::under_reshape;
+use super::{Rewriter, Rule};
+use crate::ir::ops::{Attention, Epilogue, MatMul};
+use crate::ir::{Node, ValueId, View};
+use crate::tensor::{Dim, Tensor};
+
+pub(super) const RULES: &[Rule] = &[join_projections];
+
+struct Projection {
+    /// Which of Q, K and V this is.
+    operand: usize,
+    product: MatMul,
+    inputs: Vec<ValueId>,
+    weights: Tensor,
+    columns: usize,
+}
+
+fn projection(g: &Rewriter, node: &Node, operand: usize) -> Option<Projection> {
+    let value = under_reshape(g, node.inputs[operand]);
+    let (product, inputs) = g.solely_made_by::<MatMul>(value)?;
+    let weights = g.as_constant(inputs[1]).filter(|weights| weights.shape().len() == 2 && !weights.is_empty())?.clone();
+    let is_plain = !product.epilogue.residual && product.epilogue.activation.is_none();
+    let columns = g.dims(value).last()?.as_usize()?;
+    is_plain.then_some(Projection { operand, product, inputs, weights, columns })
+}
+
+/// A view of a matrix of `columns` columns, for when those start at `first` in rows of `total`.
+fn widened(view: &View, columns: usize, first: usize, total: usize) -> Option<View> {
+    let (mut widened, mut last_column) = (view.clone(), view.offset.clone());
+    for (size, stride) in view.dims.iter().zip(&mut widened.strides) {
+        match stride.exact_div(&columns.into()) {
+            Some(rows) => *stride = rows * total,
+            None => last_column = last_column + (size - 1) * Dim::from(stride.as_usize()?),
+        }
+    }
+    widened.offset = &view.offset + first;
+    (last_column.as_usize()? < columns).then_some(widened)
+}
+
+fn join_weights(parts: &[Projection], total: usize) -> Option<Tensor> {
+    let (first, transposed) = (&parts[0].weights, parts[0].product.transpose_b);
+    let (rows, shape) =
+        if transposed { (1, [total, first.shape()[1]]) } else { (first.shape()[0], [first.shape()[0], total]) };
+    let joined = Tensor::build(first.dtype(), &shape, |mut joined| {
+        let mut rest = joined.bytes_mut();
+        for (row, part) in (0..rows).flat_map(|row| parts.iter().map(move |part| (row, part.weights.bytes()))) {
+            let piece = &part[row * (part.len() / rows)..][..part.len() / rows];
+            rest.split_off_mut(..piece.len()).unwrap_or_default().copy_from_slice(piece);
+        }
+        Ok(())
+    });
+    joined.ok()
+}
+
+fn join_projections(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let mut attention = node.op::<Attention>()?.clone();
+    let mut parts: Vec<Projection> = (0..3).filter_map(|operand| projection(g, node, operand)).collect();
+    // In cross-attention only K and V have the same input.
+    let (x, transpose_b) = parts.last().map(|part| (part.inputs[0], part.product.transpose_b))?;
+    parts.retain(|part| (part.inputs[0], part.product.transpose_b) == (x, transpose_b));
+    let total = (parts.len() > 1).then(|| parts.iter().map(|part| part.columns).sum())?;
+
+    let (mut first, mut biases) = (0, Vec::new());
+    for part in &parts {
+        attention.views[part.operand] = widened(&attention.views[part.operand], part.columns, first, total)?;
+        first += part.columns;
+        let zeros = Tensor::zeros(part.weights.dtype(), &[part.columns]).ok()?;
+        biases.push(part.inputs.get(2).copied().unwrap_or_else(|| g.constant(zeros)));
+    }
+    let (weights, bias) = (g.constant(join_weights(&parts, total)?), g.concat(&biases, 0).ok()?);
+    let product = MatMul { transpose_b, epilogue: Epilogue { bias: true, ..Epilogue::default() } };
+    let (joined, mut inputs) = (g.apply(product, &[x, weights, bias]).ok()?, node.inputs.clone());
+    parts.iter().for_each(|part| inputs[part.operand] = joined);
+    g.apply(attention, &inputs).ok()
+}
