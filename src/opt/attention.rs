@@ -203,9 +203,10 @@ fn build_in_place(g: &mut Rewriter, mut attention: Attention, mut inputs: Vec<Va
     {
         (inputs[1], inputs[2]) = (k, v);
     }
-    for at in 0..3 {
-        let (source, view, factor) = in_place(g, inputs[at], at < 2);
-        (inputs[at], attention.views[at], scale) = (source, view, scale * factor);
+    for (at, (input, view)) in inputs.iter_mut().zip(&mut attention.views).enumerate() {
+        let factor;
+        (*input, *view, factor) = in_place(g, *input, at < 2);
+        scale *= factor;
     }
     g.apply(Attention { scale: scale as f32, ..attention }, &inputs).ok()
 }

@@ -150,7 +150,7 @@ fn through_reshape(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
 
     let is_free = View::dense(g.dims(x)).transposed(&before).is_contiguous();
     let is_channels_last = after.len() > 3 && after[after.len() - 1] == 1;
-    if !is_free && !(is_channels_last && follows_window(g, x)) {
+    if !(is_free || is_channels_last && follows_window(g, x)) {
         return None;
     }
     let x = if is_free { x } else { transpose(g, x, &before)? };
