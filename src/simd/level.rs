@@ -52,14 +52,19 @@ impl Level {
         }
     }
 
-    /// Whether vector additions run on units of their own, at no cost to multiplications. AMD's cores have these
-    /// with AVX-512; Intel's share two ports between both.
+    /// Whether vector additions run on units of their own, at no cost to multiplications, as on AMD's cores from
+    /// Zen 3 on. Tests take every x86 processor for one of those, so that they reach the code for them.
     pub fn adds_beside_multiplying(self) -> bool {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) => {
-                static IS_AMD: Lazy<bool> = Lazy::new(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth");
-                *IS_AMD
+            Level::Avx512(_) | Level::Avx2(_) => {
+                static FROM_ZEN_3: Lazy<bool> = Lazy::new(|| {
+                    use std::arch::x86_64::__cpuid;
+                    let signature = __cpuid(1).eax;
+                    let family = ((signature >> 8) & 0xF) + ((signature >> 20) & 0xFF);
+                    __cpuid(0).ebx.to_le_bytes() == *b"Auth" && family >= 0x19
+                });
+                cfg!(test) || *FROM_ZEN_3
             }
             #[cfg(test)]
             Level::Emulated16(_) => true,

@@ -13,7 +13,7 @@
 mod packed;
 mod paired;
 #[cfg(target_arch = "x86_64")]
-mod paired_avx512;
+mod paired_x86;
 mod panels;
 mod product;
 mod storage;

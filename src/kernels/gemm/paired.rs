@@ -19,7 +19,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::TileShape;
-use super::tile::{MIN_PAIRED_ROWS, PAIRED_LANES};
+use super::tile::MIN_PAIRED_ROWS;
 use crate::kernels::lanes;
 use crate::pool::{self, SharedOutput};
 use crate::simd::{self, Isa, Level, MAX_LANES};
@@ -38,15 +38,17 @@ const GRAIN: usize = 1 << 15;
 /// How many times faster than plain steps a product of these sizes is expected to run. It is 1 where weights would
 /// not be paired.
 pub fn speedup(level: Level, rows: Option<usize>, depth: usize, columns: usize) -> f32 {
+    let shape = TileShape::of(level);
     if !level.adds_beside_multiplying()
-        || level.lanes() != PAIRED_LANES
+        || columns < shape.columns
         || rows.is_some_and(|rows| rows < 2 * MIN_PAIRED_ROWS)
     {
         return 1.0;
     }
-    // Cycles per row of the left side.
-    let plain = depth as f32 * columns as f32 / 32.0;
-    let paired = plain / 1.4 + 20.0 + depth as f32 / 4.0 + columns as f32 / 16.0;
+    // Cycles per row of the left side. AVX2 has too few registers for the full gain.
+    let vectors = |len: usize| len as f32 / shape.lanes as f32;
+    let (plain, gain) = (depth as f32 * vectors(columns) / 2.0, if shape.lanes == 16 { 1.4 } else { 1.2 });
+    let paired = plain / gain + 20.0 + 4.0 * vectors(depth) + vectors(columns);
     if plain > 1.03 * paired { plain / paired } else { 1.0 }
 }
 
@@ -104,6 +106,8 @@ pub(super) fn balance(
     let (depth_scales, rest) = scales.split_at_mut(padded(depth));
     let (partners, rest) = rest.split_at_mut(padded(depth));
     let (column_scales, offsets) = rest.split_at_mut(padded(columns));
+
+    let column_scales = &mut column_scales[..values.len() / depth];
 
     // Rows are measured against the size of each column, or else the largest column would decide for all.
     pool::for_each_rows(column_scales, panel_columns, GRAIN.div_ceil(panel_len), |panels, weights| {
@@ -292,7 +296,7 @@ impl Rows<'_> {
         scales: &mut [f32],
         offsets: &mut [f32],
     ) -> bool {
-        if const { I::LANES != PAIRED_LANES } {
+        if const { TileShape::of_isa::<I>().paired_rows == 0 } {
             unreachable!("weights are not scaled for this instruction set");
         }
         let Self { from, from_stride, to, to_stride, depth, .. } = *self;

@@ -7,6 +7,7 @@ use super::{TileShape, extent};
 use crate::kernels::lanes;
 use crate::simd::{self, Isa, Level, MAX_LANES};
 
+const SHORT_TILE_PERCENT: usize = 62;
 const MAX_BLOCK_DEPTH: usize = 1024;
 
 /// A right side cut into panels of [`TileShape::columns`] columns, each stored row by row. The last panel is only as
@@ -46,16 +47,18 @@ impl<'a> Panels<'a> {
     }
 }
 
-/// Cuts the depth into equal blocks, short enough that two panels leave most of the second-level cache to the left
-/// side.
+/// Cuts the depth into equal blocks.
 pub(super) fn block_depth(level: Level, depth: usize) -> usize {
     /// Whole vectors, and whole triples of steps.
     const UNIT: usize = 3 * MAX_LANES;
     if depth <= 4 * UNIT {
         return depth.max(1);
     }
-    let panel_bytes = simd::caches().l2 / 8;
-    let longest = (panel_bytes / (TileShape::of(level).columns * size_of::<f32>())).clamp(4 * UNIT, MAX_BLOCK_DEPTH);
+    // Two panels must leave most of the second-level cache to the left side. Short tiles read their panel too fast
+    // for that cache, so for them it stays in the first.
+    let (shape, caches) = (TileShape::of(level), simd::caches());
+    let panel_bytes = if shape.rows >= 8 { caches.l2 / 8 } else { caches.l1 * SHORT_TILE_PERCENT / 100 };
+    let longest = (panel_bytes / (shape.columns * size_of::<f32>())).clamp(4 * UNIT, MAX_BLOCK_DEPTH);
     depth.div_ceil(depth.div_ceil(longest)).next_multiple_of(UNIT).min(depth)
 }
 

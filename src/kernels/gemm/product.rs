@@ -52,7 +52,10 @@ pub(super) fn run(
     assert!(epilogue.bias.is_none_or(|bias| bias.len() >= right.columns), "the bias is too short");
     assert!(!matches!(epilogue.addend, Addend::Values(values) if values.len() < out_len), "the addend is too short");
 
-    let shape = TileShape::of(right.level);
+    let mut shape = TileShape::of(right.level);
+    if right.scales.is_some() && rows > shape.rows {
+        shape.rows = shape.paired_rows;
+    }
     let panels = right.columns.div_ceil(shape.columns);
     let product = Product { left, right, shape, out: SharedOutput::new(out), out_stride, epilogue };
     // Few rows leave the multipliers waiting for the weights, so they cost as much as several.

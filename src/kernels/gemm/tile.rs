@@ -2,11 +2,9 @@
 //!
 //! A step loads one row of a panel and broadcasts one value from each row of the left side, which is read where it
 //! lies, row-major. The largest tiles are 10 rows by 2 vectors with AVX-512 (20 sums, 6 + 3 operands of a paired
-//! step and 2 temporaries), 6 by 2 with AVX2, and 6 by 4 with NEON.
+//! step and 2 temporaries), 6 by 2 with AVX2 (5 by 2 paired), and 6 by 4 with NEON.
 
 #![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
-
-use std::any::TypeId;
 
 use crate::simd::{self, CACHE_LINE, Isa, Level};
 
@@ -14,6 +12,8 @@ use crate::simd::{self, CACHE_LINE, Isa, Level};
 #[derive(Clone, Copy, Debug)]
 pub struct TileShape {
     pub rows: usize,
+    /// The rows with paired steps; zero if the instruction set has none.
+    pub paired_rows: usize,
     /// The width of a panel, a multiple of `lanes`.
     pub columns: usize,
     pub lanes: usize,
@@ -28,19 +28,17 @@ impl TileShape {
         simd::visit!(level, |isa| of_isa(isa))
     }
 
-    const fn of_isa<I: Isa>() -> Self {
-        let (rows, vectors) = match (I::REGISTERS, I::LANES) {
-            (32, 16) => (10, 2),
-            (32, _) => (6, 4),
-            (_, 8) => (6, 2),
-            _ => (4, 2),
+    pub(super) const fn of_isa<I: Isa>() -> Self {
+        let (rows, paired_rows, vectors) = match (I::REGISTERS, I::LANES) {
+            (32, 16) => (10, 10, 2),
+            (32, _) => (6, 0, 4),
+            (_, 8) => (6, 5, 2),
+            _ => (4, 0, 2),
         };
-        Self { rows, columns: vectors * I::LANES, lanes: I::LANES }
+        Self { rows, paired_rows, columns: vectors * I::LANES, lanes: I::LANES }
     }
 }
 
-/// Only AVX-512 has the registers for paired steps.
-pub(super) const PAIRED_LANES: usize = 16;
 /// With fewer rows, a paired step waits for its own results and gains nothing.
 pub(super) const MIN_PAIRED_ROWS: usize = 4;
 
@@ -54,7 +52,8 @@ pub(super) struct Ahead {
 }
 
 impl Ahead {
-    pub const NOTHING: Self = Self { next: std::ptr::null(), count: 0, pace: 0 };
+    /// Points at mapped memory, since a loop may prefetch it all the same.
+    pub const NOTHING: Self = Self { next: &0, count: 0, pace: 0 };
 
     /// Spreads `len` values from `start` over `triples` times three steps.
     #[inline]
@@ -187,7 +186,8 @@ unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(isa: I, strip: &
     }
     // SAFETY: the steps cover `depth` values of each row, and all else stays within the tile.
     unsafe {
-        if const { I::LANES == PAIRED_LANES && VECTORS > 1 && ROWS >= MIN_PAIRED_ROWS } && !strip.row_offsets.is_null()
+        if const { VECTORS == 2 && ROWS >= MIN_PAIRED_ROWS && ROWS <= TileShape::of_isa::<I>().paired_rows }
+            && !strip.row_offsets.is_null()
         {
             let column_offsets = read_vectors::<I, VECTORS>(isa, strip.column_offsets);
             for row in 0..ROWS {
@@ -195,16 +195,8 @@ unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(isa: I, strip: &
                     sums[row][vector] = isa.add(isa.splat(*strip.row_offsets.add(row)), column_offsets[vector]);
                 }
             }
-            match TypeId::of::<I>() {
-                #[cfg(target_arch = "x86_64")]
-                id if id == TypeId::of::<simd::Avx512>() && VECTORS == 2 && triples > 0 => {
-                    // The guard proves that the cast changes no type. Scaled weights are always packed.
-                    let sums = &mut *(&raw mut sums).cast();
-                    let left = (cursor.left, cursor.left_stride);
-                    super::paired_avx512::steps::<ROWS>(sums, left, cursor.panel, triples, &mut ahead);
-                    cursor.advance(3 * triples);
-                }
-                _ => for_triples!({ cursor.paired_steps::<I, ROWS, VECTORS>(isa, &mut sums) }),
+            if !cursor.paired_steps_in_assembly::<I, ROWS, VECTORS>(&mut sums, triples, &mut ahead) {
+                for_triples!({ cursor.paired_steps::<I, ROWS, VECTORS>(isa, &mut sums) });
             }
         } else if const { ROWS * VECTORS <= 4 } {
             // So few sums would each wait for their last step, so three sets take turns.
@@ -286,6 +278,36 @@ impl Cursor {
         self.advance(3);
     }
 
+    /// Does `triples` times `paired_steps` and returns true, if the instruction set has a loop for that.
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    unsafe fn paired_steps_in_assembly<I: Isa, const ROWS: usize, const VECTORS: usize>(
+        &mut self,
+        sums: &mut Sums<I, ROWS, VECTORS>,
+        triples: usize,
+        ahead: &mut Ahead,
+    ) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if VECTORS == 2 && triples > 0 {
+            use std::any::TypeId;
+
+            let (sums, left) = (std::ptr::from_mut(sums), (self.left, self.left_stride));
+            // SAFETY: the conditions prove that the casts change no type, and scaled weights are always packed.
+            unsafe {
+                if const { I::LANES == 16 } && TypeId::of::<I>() == TypeId::of::<simd::Avx512>() {
+                    super::paired_x86::avx512::<ROWS>(&mut *sums.cast(), left, self.panel, triples, ahead);
+                } else if const { I::LANES == 8 } && TypeId::of::<I>() == TypeId::of::<simd::Avx2>() {
+                    super::paired_x86::avx2::<ROWS>(&mut *sums.cast(), left, self.panel, triples, ahead);
+                } else {
+                    return false;
+                }
+            }
+            self.advance(3 * triples);
+            return true;
+        }
+        false
+    }
+
     #[inline(always)]
     fn advance(&mut self, steps: usize) {
         self.left = self.left.wrapping_add(steps);
@@ -337,7 +359,7 @@ unsafe fn finish<I: Isa, const ROWS: usize, const VECTORS: usize>(
                 bias[vector] = read_columns!(strip.bias, vector);
             }
         }
-        if const { I::LANES == PAIRED_LANES } && !strip.row_scales.is_null() {
+        if const { TileShape::of_isa::<I>().paired_rows > 0 } && !strip.row_scales.is_null() {
             let column_scales = read_vectors::<I, VECTORS>(isa, strip.column_scales);
             for_sums!(|row, vector, sum| {
                 let scaled = isa.mul(*sum, isa.splat(*strip.row_scales.add(row)));
