@@ -4,6 +4,7 @@ mod attention;
 mod elementwise;
 mod movement;
 mod product;
+mod recommender;
 mod reduce;
 mod sizes;
 #[cfg(test)]
@@ -20,6 +21,7 @@ const FAMILIES: &[&[Binding]] = &[
     attention::BINDINGS,
     elementwise::BINDINGS,
     movement::BINDINGS,
+    recommender::BINDINGS,
     reduce::BINDINGS,
     window::BINDINGS,
     product::BINDINGS,
