@@ -11,6 +11,7 @@ mod norms;
 mod pattern;
 mod products;
 mod projections;
+mod recommender;
 mod rewriter;
 mod simplify;
 mod views;
@@ -28,6 +29,8 @@ use crate::ir::Graph;
 const PIPELINE: &[&[&[Rule]]] = &[
     // One spelling for each computation, so that later patterns need to know only that one.
     &[simplify::RULES],
+    // Before transposes move and products take epilogues, while lookups and interactions are as exporters write them.
+    &[recommender::RULES],
     // Importers wrap each convolution in transposes. They sink until they cancel, which leaves one layout throughout.
     &[layout::RULES],
     // Activations and norms that exporters spell out become single nodes.

@@ -42,7 +42,8 @@ fn pool_gathered_rows(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
         return None;
     }
     let (outer, inner) = g.dims(indices).split_at(first);
-    let (dims, result) = ([outer.iter().product::<Dim>(), inner.iter().product()], g.tensor_type(node.output()).ok()?.clone());
+    let (dims, result) =
+        ([outer.iter().product::<Dim>(), inner.iter().product()], g.tensor_type(node.output()).ok()?.clone());
     // The mean of nothing is NaN, where an empty bag gives zeros.
     let is_mean = reduce.reduction == Reduction::Mean;
     let mean = is_mean && dims[1].bounds().0 > 0;
