@@ -50,3 +50,15 @@ pub fn strides(shape: &[usize]) -> Shape {
     }
     strides
 }
+
+/// Collects as many items as a tensor has elements, which may be more than there is memory for.
+pub fn try_collect<T>(items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
+    let mut all = Vec::new();
+    let refused = |_| error!(NoSystemMemory, "cannot allocate a list of that many elements");
+    all.try_reserve(items.size_hint().0).map_err(refused)?;
+    for item in items {
+        all.try_reserve(1).map_err(refused)?;
+        all.push(item?);
+    }
+    Ok(all)
+}

@@ -3,9 +3,12 @@
 //!
 //! Axes are never negative here, and windowed operators work on channels-last data. Importers do the translating.
 
+mod arg_pool;
 mod attention;
+mod bits;
 mod chain;
 mod conv;
+mod cumulative;
 mod elementwise;
 mod embedding;
 mod epilogue;
@@ -18,12 +21,18 @@ mod normalize;
 mod pool;
 mod quantize;
 mod reduce;
+mod resize;
+mod scatter;
+mod search;
 mod sizes;
 mod window;
 
+pub use arg_pool::ArgMaxPool;
 pub use attention::Attention;
+pub use bits::BitCast;
 pub use chain::{Chain, Function, Step};
 pub use conv::{Conv, ConvTranspose};
+pub use cumulative::{Accumulation, Cumulative};
 pub use elementwise::{Binary, Cast, Select, Unary};
 pub use embedding::{BagPart, Bags, EmbeddingBag, Lookup, LookupInputs, RowFormat, outside_table};
 pub use epilogue::Epilogue;
@@ -36,5 +45,8 @@ pub use normalize::{LayerNorm, Softmax};
 pub use pool::{Pool, PoolKind};
 pub use quantize::{Dequantize, Granularity, Quantize};
 pub use reduce::{ArgReduce, Reduce, Reduction};
+pub use resize::{Alignment, Filter, Resize, ResizedAxis, Rounding};
+pub use scatter::{GatherElements, GatherND, ScatterElements, ScatterND};
+pub use search::{NonZero, TopK, Unique};
 pub use sizes::{Iota, ReadSizes, Sizes};
 pub use window::Window;

@@ -15,12 +15,18 @@ pub struct Gemm {
     pub transpose_b: bool,
 }
 
-/// `addend` is C, and must broadcast to the product's shape.
+/// `left` may have any rank from 1 on. `addend` is C, and must broadcast to the product's shape.
 pub fn gemm(b: &mut Builder, left: ValueId, right: ValueId, addend: Option<ValueId>, gemm: Gemm) -> Result<ValueId> {
-    let are_matrices = b.rank(left) == 2 && b.rank(right) == 2;
+    let are_matrices = b.rank(left) >= 1 && b.rank(right) == 2;
     check!(are_matrices, InvalidModel, "expected two matrices, found {} and {}", b.ty(left), b.ty(right))?;
-    let left = if gemm.transpose_a { b.transpose(left, &[1, 0])? } else { left };
+    let rank = b.rank(left);
+    let left = match rank {
+        1 => b.unsqueeze(left, &[0])?,
+        _ if gemm.transpose_a => b.move_axis(left, rank - 1, rank - 2)?,
+        _ => left,
+    };
     let product = if gemm.transpose_b { b.matmul_transposed(left, right)? } else { b.matmul(left, right)? };
+    let product = if rank == 1 { b.squeeze(product, &[0])? } else { product };
 
     // Integers meet fractional factors as floats, and are rounded once at the end.
     let dtype = b.dtype(product);

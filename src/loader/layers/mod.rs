@@ -2,10 +2,13 @@
 
 mod linear;
 mod normalization;
+mod precision;
 mod shaping;
 
 pub use linear::{Gemm, gemm};
 pub use normalization::{Lrn, along_axis, batch_norm, group_norm, lrn};
+pub use precision::{computing_type, widened};
 pub use shaping::{
-    Bounds, Target, axes, axis, depth_to_space, flatten, reshape, slice, space_to_depth, split, split_evenly, tile,
+    Bounds, Target, axes, axes_or_all, axis, depth_to_space, flatten, reshape, scaled_size, slice, space_to_depth,
+    split, split_evenly, tile,
 };

@@ -24,6 +24,24 @@ pub fn axes(list: &[i64], rank: usize) -> Result<Vec<usize>> {
     Ok(axes)
 }
 
+/// [`axes`], or all of them if there is no list.
+pub fn axes_or_all(list: Option<&[i64]>, rank: usize) -> Result<Vec<usize>> {
+    list.map_or_else(|| Ok((0..rank).collect()), |list| axes(list, rank))
+}
+
+/// `floor(size * scale)`. A symbolic size needs a scale that is the float32 nearest to a simple fraction.
+pub fn scaled_size(size: &Dim, scale: f32) -> Option<Dim> {
+    const MAX_DENOMINATOR: i64 = 4096;
+    // Whole scales stay exact on sizes that float32 cannot hold.
+    if let Some(size) = size.as_fixed().filter(|_| scale.fract() != 0.0) {
+        return Some(((size as f32 * scale) as i64).into());
+    }
+    (1..=MAX_DENOMINATOR).find_map(|denominator| {
+        let numerator = (f64::from(scale) * denominator as f64).round();
+        ((numerator / denominator as f64) as f32 == scale).then(|| (size * numerator as i64).floor_div(denominator))
+    })
+}
+
 /// A matrix whose rows span the axes from `axis` on.
 pub fn flatten(b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
     let parts = b.dims(x).split_at_checked(axis);
@@ -102,7 +120,8 @@ pub fn slice(b: &mut Builder, x: ValueId, bounds: &[Bounds]) -> Result<ValueId> 
         let limit = Symbol::MAX_SIZE + 1;
         let step = (*step).clamp(-limit, limit);
         let place = |bound: &Dim, least: i64, greatest: &Dim| {
-            let bound = bound.at_least(-limit).at_most(limit);
+            let is_unbounded = bound.as_fixed().is_some() || bound.bounds().0 == i64::MIN;
+            let bound = if is_unbounded { bound.at_least(-limit).at_most(limit) } else { bound.clone() };
             bound.if_negative(&(&bound + &size).at_least(least).at_most(greatest), &bound.at_most(greatest))
         };
         let (start, distance) = if step > 0 {

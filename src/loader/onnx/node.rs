@@ -8,8 +8,8 @@ use super::proto::{AttributeProto, NodeProto};
 use super::subgraph::Subgraph;
 use super::{MAX_RANK, tensors};
 use crate::error::{Context, Error, Result};
-use crate::ir::{Builder, ValueId};
-use crate::tensor::{Dim, Tensor};
+use crate::ir::{Builder, Relation, ValueId};
+use crate::tensor::{Dim, Dims, Tensor};
 use crate::{check, error};
 
 /// One node of the model. It remembers what its rule has asked for: an attribute or a trailing input that was never
@@ -137,6 +137,32 @@ impl<'a> Node<'a> {
         let is_short_list = tensor.dtype().is_integer() && tensor.len() <= 2 * MAX_RANK;
         check!(is_short_list, InvalidModel, "{subject}: expected a short list of integers, found {tensor:?}")?;
         tensor.ints()
+    }
+
+    /// A list of axes or the like, which is the attribute `name` before opset `moves` and an input from then on.
+    pub fn list(&self, b: &Builder, name: &str, moves: i64, input: usize) -> Result<Option<Vec<i64>>> {
+        if self.opset < moves {
+            return Ok(self.attr::<&[i64]>(name)?.filter(|list| !list.is_empty()).map(<[i64]>::to_vec));
+        }
+        let given = self.optional(input);
+        let is_empty = |value: ValueId| b.dims(value).contains(&Dim::ZERO);
+        given.map(|value| if is_empty(value) { Ok(Vec::new()) } else { self.constant_ints(b, value, name) }).transpose()
+    }
+
+    /// The elements of a list of integers as symbolic values, so that one graph serves whatever they are in a run.
+    pub fn sizes(&self, b: &mut Builder, list: ValueId) -> Result<Dims> {
+        let ty = b.tensor_type(list)?;
+        check!(ty.dtype.is_integer(), InvalidModel, "expected integers, found {ty}")?;
+        b.read_sizes(list)
+    }
+
+    /// Like [`Self::sizes`], for values that may not be negative.
+    pub fn extents(&self, b: &mut Builder, list: ValueId) -> Result<Dims> {
+        let sizes = self.sizes(b, list)?;
+        sizes
+            .iter()
+            .map(|size| b.require("a size", size, Relation::AtLeast, &Dim::ZERO).map(|()| size.at_least(0)))
+            .collect()
     }
 
     /// A size that the rule needs as a number, at the price that [`Self::constant`] names.

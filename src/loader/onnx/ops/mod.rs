@@ -1,6 +1,17 @@
 //! The importers, one family of operators a file.
 
 mod activation;
+mod arithmetic;
+mod cast;
+mod creation;
+mod indexing;
+mod linear;
+mod movement;
+mod normalization;
+mod pooling;
+mod reduction;
+mod resize;
+mod window;
 
 use super::node::Node;
 use super::rules::{Outputs, Rule};
@@ -9,4 +20,14 @@ use super::rules::{Outputs, Rule};
 pub const FAMILIES: &[(&str, &[Rule])] = &[
     // One family a line.
     ("", activation::RULES),
+    ("", arithmetic::RULES),
+    ("", cast::RULES),
+    ("", creation::RULES),
+    ("", indexing::RULES),
+    ("", linear::RULES),
+    ("", movement::RULES),
+    ("", normalization::RULES),
+    ("", pooling::RULES),
+    ("", reduction::RULES),
+    ("", resize::RULES),
 ];

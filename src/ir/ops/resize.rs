@@ -1,0 +1,217 @@
+//! Resampling along any axes, one axis at a time.
+
+use crate::check;
+use crate::error::Result;
+use crate::ir::{Evaluation, Inference, Operator, Relation, ravel, unravel};
+use crate::tensor::{Dim, Number, Shape, Tensor, Type, Value, try_collect};
+
+/// Which neighbour the nearest filter takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    HalfDown,
+    HalfUp,
+    Down,
+    Up,
+    /// Down when enlarging and up when shrinking.
+    AgainstScale,
+}
+
+/// How neighbours are weighted by their distance.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Filter {
+    Nearest(Rounding),
+    Linear,
+    /// Keys's cubic convolution with the parameter `a`.
+    Cubic {
+        a: f32,
+    },
+}
+
+impl Filter {
+    /// The distance from which weights are zero.
+    pub fn radius(self) -> f64 {
+        match self {
+            Self::Nearest(_) => 0.5,
+            Self::Linear => 1.0,
+            Self::Cubic { .. } => 2.0,
+        }
+    }
+
+    /// For the filters that blend.
+    pub fn weight(self, distance: f64) -> f64 {
+        let d = distance.abs();
+        match self {
+            _ if d >= self.radius() => 0.0,
+            Self::Cubic { a } if d <= 1.0 => ((f64::from(a) + 2.0) * d - f64::from(a) - 3.0) * d * d + 1.0,
+            Self::Cubic { a } => (((d - 5.0) * d + 8.0) * d - 4.0) * f64::from(a),
+            _ => 1.0 - d,
+        }
+    }
+}
+
+/// How an output position maps to a coordinate of the input. The names follow ONNX's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Alignment {
+    HalfPixel,
+    HalfPixelSymmetric,
+    PytorchHalfPixel,
+    TfHalfPixel,
+    AlignCorners,
+    Asymmetric,
+    /// The corners of the output lie on those of each axis's window. Positions outside the input get `fill`.
+    Crop {
+        fill: f32,
+    },
+}
+
+/// One axis that changes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ResizedAxis {
+    pub axis: usize,
+    pub len: Dim,
+    /// `None` for the ratio of the two lengths.
+    pub scale: Option<f64>,
+    /// For [`Alignment::Crop`]: the start and end, as fractions of the axis.
+    pub window: (f64, f64),
+}
+
+/// Resamples `axes`, which are distinct and may be any, so the operator serves every layout. Integers are rounded to
+/// nearest and saturate.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Resize {
+    pub axes: Vec<ResizedAxis>,
+    pub filter: Filter,
+    pub alignment: Alignment,
+    /// Shrinking widens the filter in proportion.
+    pub antialias: bool,
+    /// Neighbours beyond the input get no weight, instead of repeating its edge.
+    pub exclude_outside: bool,
+}
+
+impl Resize {
+    /// The input positions and weights that make output position `at` along an axis going from `size` to `len`
+    /// elements. There are none where [`Alignment::Crop`] fills, and exactly one for the nearest filter.
+    pub fn taps(&self, axis: &ResizedAxis, size: usize, len: usize, at: usize) -> Vec<(usize, f64)> {
+        let (last, scale) = (size as f64 - 1.0, axis.scale.unwrap_or(len as f64 / size as f64));
+        let center = self.coordinate(axis, size as f64, len as f64, at as f64);
+        if matches!(self.alignment, Alignment::Crop { .. }) && !(0.0..=last).contains(&center) {
+            return Vec::new();
+        }
+        if let Filter::Nearest(rounding) = self.filter {
+            let nearest = match rounding {
+                Rounding::HalfDown => (center - 0.5).ceil(),
+                Rounding::HalfUp => (center + 0.5).floor(),
+                Rounding::Up => center.ceil(),
+                Rounding::AgainstScale if scale < 1.0 => center.ceil(),
+                Rounding::Down | Rounding::AgainstScale => center.floor(),
+            };
+            return vec![(nearest.clamp(0.0, last) as usize, 1.0)];
+        }
+
+        let squeeze = if self.antialias { scale.clamp(0.5 / size as f64, 1.0) } else { 1.0 };
+        let reach = self.filter.radius() / squeeze;
+        let center = center.clamp(-reach - 1.0, last + reach + 1.0);
+        let mut taps: Vec<(usize, f64)> = ((center - reach).ceil() as i64..=(center + reach).floor() as i64)
+            .map(|position| position as f64)
+            .filter(|position| !self.exclude_outside || (0.0..=last).contains(position))
+            .map(|position| (position.clamp(0.0, last) as usize, self.filter.weight((position - center) * squeeze)))
+            .filter(|&(_, weight)| weight != 0.0)
+            .collect();
+        let total: f64 = taps.iter().map(|(_, weight)| weight).sum();
+        taps.iter_mut().for_each(|(_, weight)| *weight /= total);
+        if taps.is_empty() { vec![(center.clamp(0.0, last) as usize, 1.0)] } else { taps }
+    }
+
+    /// The value of positions that have no taps.
+    pub fn fill(&self) -> f32 {
+        if let Alignment::Crop { fill } = self.alignment { fill } else { 0.0 }
+    }
+
+    fn coordinate(&self, axis: &ResizedAxis, size: f64, len: f64, at: f64) -> f64 {
+        let unscale = |x: f64| match axis.scale {
+            None => x * size / len,
+            // Models store scales as float32, in which 1 / (1/3) is 3 and not a little less.
+            Some(scale) if matches!(self.filter, Filter::Nearest(_)) => f64::from((x / scale) as f32),
+            Some(scale) => x / scale,
+        };
+        let unrounded_len = axis.scale.map_or(len, |scale| size * scale);
+        let (start, end) = axis.window;
+        match self.alignment {
+            Alignment::PytorchHalfPixel | Alignment::AlignCorners if len <= 1.0 => 0.0,
+            Alignment::HalfPixel | Alignment::PytorchHalfPixel => unscale(at + 0.5) - 0.5,
+            Alignment::HalfPixelSymmetric => size / 2.0 * (1.0 - len / unrounded_len) + unscale(at + 0.5) - 0.5,
+            Alignment::TfHalfPixel => unscale(at + 0.5),
+            Alignment::AlignCorners => at * (size - 1.0) / (unrounded_len - 1.0),
+            Alignment::Asymmetric => unscale(at),
+            Alignment::Crop { .. } if len <= 1.0 => (start + end) / 2.0 * (size - 1.0),
+            Alignment::Crop { .. } => start * (size - 1.0) + at * (end - start) * (size - 1.0) / (len - 1.0),
+        }
+    }
+}
+
+impl Operator for Resize {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        let x = if matches!(self.filter, Filter::Nearest(_)) { cx.tensor(0)? } else { cx.numeric(0)? };
+        let mut dims = x.dims.clone();
+        for ResizedAxis { axis, len, scale, window } in &self.axes {
+            let is_valid = scale.is_none_or(|scale| scale > 0.0 && scale.is_finite());
+            check!(is_valid, InvalidModel, "expected a positive scale, found {scale:?}")?;
+            check!(
+                window.0.is_finite() && window.1.is_finite(),
+                InvalidModel,
+                "expected a finite window, found {window:?}"
+            )?;
+            cx.require("the size of a resized axis", cx.axis(x, *axis)?, Relation::AtLeast, &len.at_most(1))?;
+            dims[*axis] = len.clone();
+        }
+        cx.one(x.dtype, dims)
+    }
+
+    fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
+        let (x, shape) = (cx.tensor(0)?, cx.output_shape(0)?);
+        if shape.contains(&0) {
+            return Ok(vec![Tensor::zeros(x.dtype(), &shape)?.into()]);
+        }
+        let table = |axis: &ResizedAxis| {
+            let (size, len) = (x.shape()[axis.axis], shape[axis.axis]);
+            try_collect((0..len).map(|at| Ok(self.taps(axis, size, len, at))))
+        };
+        let tables = self.axes.iter().map(table).collect::<Result<Vec<_>>>()?;
+        // The taps of all axes together, as flat indices and weights.
+        let neighbours = |index: usize| {
+            let mut all: Vec<(Shape, f64)> = vec![(unravel(index, &shape), 1.0)];
+            for (ResizedAxis { axis, .. }, table) in self.axes.iter().zip(&tables) {
+                let spread = |(position, weight): &(Shape, f64)| {
+                    let moved = |&(to, share): &(usize, f64)| {
+                        let mut position = position.clone();
+                        position[*axis] = to;
+                        (position, weight * share)
+                    };
+                    table[position[*axis]].iter().map(moved).collect::<Vec<_>>()
+                };
+                all = all.iter().flat_map(spread).collect();
+            }
+            all.into_iter().map(|(position, weight)| (ravel(&position, x.shape()), weight))
+        };
+
+        if matches!(self.filter, Filter::Nearest(_)) {
+            let fill = Tensor::from_floats(x.dtype(), &[], &[self.fill().into()])
+                .or_else(|_| Tensor::zeros(x.dtype(), &[]))?;
+            let mut locate = |index| Ok(neighbours(index).next().map_or((1, 0), |(source, _)| (0, source)));
+            return Ok(vec![Tensor::assemble(x.dtype(), &shape, &[x, &fill], &mut locate)?.into()]);
+        }
+        let numbers = x.numbers()?;
+        cx.compute(|index| {
+            let terms = neighbours(index).map(|(source, weight)| numbers.float(source) * weight);
+            let value = terms.reduce(|sum, term| sum + term).unwrap_or(self.fill().into());
+            Ok(match x.dtype().integer_range() {
+                Some((least, greatest)) => Number::Int((value.round_ties_even() as i128).clamp(least, greatest)),
+                None => Number::Float(value),
+            })
+        })
+    }
+
+    fn work(&self, _: &[&Type], outputs: &[&Type]) -> Dim {
+        outputs[0].dims().iter().product::<Dim>() * (self.axes.len() * (4.0 * self.filter.radius()) as usize)
+    }
+}

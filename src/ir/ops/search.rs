@@ -1,0 +1,166 @@
+//! Operators that find elements: the best, the non-zero and the distinct ones.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::ir::{Builder, Evaluation, Inference, Operator, Relation, ValueId, unravel};
+use crate::tensor::{DType, Dim, Number, Symbol, Tensor, TensorType, Type, Value, try_collect};
+
+/// The order of numbers, with every NaN after all others.
+fn compare(a: Number, b: Number) -> Ordering {
+    match (a, b) {
+        (Number::Int(a), Number::Int(b)) => a.cmp(&b),
+        _ => {
+            let (a, b) = (a.to_f64(), b.to_f64());
+            a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
+        }
+    }
+}
+
+fn positions(shape: &[usize], position: impl Fn(usize) -> usize) -> Result<Value> {
+    Ok(Tensor::from_fn(DType::I64, shape, |index| Ok(Number::Int(position(index) as i128)))?.into())
+}
+
+/// The `k` greatest or least elements along `axis`, best first, and their int64 positions. Among equals the earlier
+/// one comes first, and a NaN is greater than every number.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TopK {
+    pub axis: usize,
+    pub k: Dim,
+    pub greatest: bool,
+}
+
+impl Operator for TopK {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        let mut y = cx.numeric(0)?.clone();
+        cx.require("k", &self.k, Relation::AtMost, cx.axis(&y, self.axis)?)?;
+        y.dims[self.axis] = self.k.clone();
+        Ok(vec![y.clone().into(), y.with_dtype(DType::I64).into()])
+    }
+
+    fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
+        let (x, shape) = (cx.tensor(0)?, cx.output_shape(0)?);
+        let (numbers, size, k) = (x.numbers()?, x.shape()[self.axis], shape[self.axis]);
+        let inner = shape[self.axis + 1..].iter().product::<usize>();
+        let place = |line: usize, position: usize| (line / inner * size + position) * inner + line % inner;
+        let mut best = try_collect((0..shape.iter().product()).map(|_| Ok(0)))?;
+        for (line, best) in best.chunks_mut(k.max(1)).enumerate() {
+            let mut order = try_collect((0..size).map(|position| Ok((numbers.get(place(line, position)), position))))?;
+            order.sort_by(|a, b| if self.greatest { compare(b.0, a.0) } else { compare(a.0, b.0) });
+            best.iter_mut().zip(order).for_each(|(best, (_, position))| *best = position);
+        }
+        let line = |index: usize| index / (k * inner) * inner + index % inner;
+        let position = |index: usize| best[line(index) * k + index / inner % k];
+        let values =
+            Tensor::assemble(x.dtype(), &shape, &[x], &mut |index| Ok((0, place(line(index), position(index)))))?;
+        Ok(vec![values.into(), positions(&shape, position)?])
+    }
+
+    fn work(&self, inputs: &[&Type], _: &[&Type]) -> Dim {
+        inputs[0].dims().iter().product::<Dim>() * 4
+    }
+}
+
+/// The coordinates of the elements that are not zero, in storage order, as int64 `[rank, count]`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NonZero {
+    pub count: Symbol,
+}
+
+impl Operator for NonZero {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        cx.one(DType::I64, vec![cx.tensor(0)?.rank().into(), self.count.into()])
+    }
+
+    fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
+        let x = cx.tensor(0)?;
+        let found = match x.strings() {
+            Ok(strings) => try_collect((0..x.len()).filter(|&index| !strings[index].is_empty()).map(Ok))?,
+            Err(_) => {
+                let numbers = x.numbers()?;
+                try_collect((0..x.len()).filter(|&index| numbers.float(index) != 0.0).map(Ok))?
+            }
+        };
+        let count = found.len();
+        Ok(vec![positions(&[x.shape().len(), count], |index| unravel(found[index % count], x.shape())[index / count])?])
+    }
+
+    fn binds(&self) -> &[Symbol] {
+        std::slice::from_ref(&self.count)
+    }
+
+    fn work(&self, inputs: &[&Type], _: &[&Type]) -> Dim {
+        inputs[0].dims().iter().product()
+    }
+}
+
+/// Groups equal slices along the first axis. Gives three int64 lists: where each group first occurs, the group of
+/// each slice, and the size of each group.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Unique {
+    /// Groups are in ascending order, or else in that of their first occurrence.
+    pub sorted: bool,
+    pub count: Symbol,
+}
+
+impl Operator for Unique {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        let (slices, groups) = (cx.axis(cx.tensor(0)?, 0)?.clone(), Dim::from(self.count));
+        Ok([groups.clone(), slices, groups].map(|len| TensorType::new(DType::I64, [len]).into()).into())
+    }
+
+    fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
+        let x = cx.tensor(0)?;
+        let (slices, len) = (x.shape()[0], x.shape()[1..].iter().product::<usize>());
+        let elements: Box<dyn Fn(usize, usize) -> Ordering> = match x.strings() {
+            Ok(strings) => Box::new(|a, b| strings[a].cmp(&strings[b])),
+            Err(_) => {
+                let numbers = x.numbers()?;
+                Box::new(move |a, b| compare(numbers.get(a), numbers.get(b)))
+            }
+        };
+        let order = |a: &usize, b: &usize| {
+            (0..len)
+                .map(|at| elements(a * len + at, b * len + at))
+                .find(|order| order.is_ne())
+                .unwrap_or(Ordering::Equal)
+        };
+        let mut ranked = try_collect((0..slices).map(Ok))?;
+        ranked.sort_by(order);
+        let mut groups = try_collect(ranked.chunk_by(|a, b| order(a, b).is_eq()).map(Ok))?;
+        if !self.sorted {
+            groups.sort_unstable_by_key(|members| members[0]);
+        }
+        let mut group_of = try_collect((0..slices).map(|_| Ok(0)))?;
+        for (group, members) in groups.iter().enumerate() {
+            members.iter().for_each(|&member| group_of[member] = group);
+        }
+        Ok(vec![
+            positions(&[groups.len()], |group| groups[group][0])?,
+            positions(&[slices], |slice| group_of[slice])?,
+            positions(&[groups.len()], |group| groups[group].len())?,
+        ])
+    }
+
+    fn binds(&self) -> &[Symbol] {
+        std::slice::from_ref(&self.count)
+    }
+
+    fn work(&self, inputs: &[&Type], _: &[&Type]) -> Dim {
+        inputs[0].dims().iter().product::<Dim>() * 16
+    }
+}
+
+impl Builder {
+    /// The values and their positions.
+    pub fn top_k(&mut self, x: ValueId, axis: usize, k: Dim, greatest: bool) -> Result<[ValueId; 2]> {
+        let outputs = self.add_node(Arc::new(TopK { axis, k, greatest }), &[x])?;
+        Ok([outputs[0], outputs[1]])
+    }
+
+    pub fn non_zero(&mut self, x: ValueId) -> Result<ValueId> {
+        let count = self.new_size();
+        self.apply(NonZero { count }, &[x])
+    }
+}
