@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::pattern::{either_order, is_line, operands_of, under_reshape};
 use super::{Rewriter, Rule};
-use crate::ir::ops::{Binary, Conv, ConvTranspose, Epilogue, MatMul, Pad, PadMode, Unary};
+use crate::ir::ops::{Binary, Conv, ConvTranspose, Epilogue, MatMul, Pad, PadMode, Transpose, Unary};
 use crate::ir::{Node, Operator, ValueId};
 use crate::tensor::{DType, Dim, Tensor};
 
@@ -95,7 +95,12 @@ impl Product {
 /// Zero padding only: a pool's own padding means something else, so pools keep their Pad.
 fn pad_into_conv(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     let mut conv = node.op::<Conv>()?.clone();
-    let (Pad { mode: PadMode::Constant, pads }, &[x, value]) = g.made_by::<Pad>(node.inputs[0])? else { return None };
+    // A network's first Pad comes before the change of layout.
+    let unchanged = (node.inputs[0], (0..g.rank(node.output())).collect());
+    let (padded, order) =
+        g.made_by::<Transpose>(node.inputs[0]).map_or(unchanged, |(op, inputs)| (inputs[0], op.permutation.clone()));
+    let (Pad { mode: PadMode::Constant, pads }, &[x, value]) = g.made_by::<Pad>(padded)? else { return None };
+    let pads: Vec<_> = order.iter().map(|&axis| pads[axis].clone()).collect();
     let [batch, spatial @ .., channels] = &pads[..] else { return None };
     let only_grows = spatial.iter().all(|(before, after)| before.bounds().0 >= 0 && after.bounds().0 >= 0);
     if g.as_scalar(value) != Some(0.0) || [batch, channels] != [&(Dim::ZERO, Dim::ZERO); 2] || !only_grows {
@@ -104,6 +109,7 @@ fn pad_into_conv(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     for (own, (before, after)) in conv.window.pads.iter_mut().zip(spatial) {
         *own = (&own.0 + before, &own.1 + after);
     }
+    let x = g.transpose(x, &order).ok()?;
     g.apply(conv, &[&[x], &node.inputs[1..]].concat()).ok()
 }
 
