@@ -21,6 +21,7 @@ pub mod lanes;
 pub mod math;
 pub mod norm;
 pub mod pooling;
+pub mod recurrent;
 pub mod reduce;
 pub mod slide;
 pub mod softmax;

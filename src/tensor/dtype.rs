@@ -106,6 +106,12 @@ impl DType {
         self == Self::Bool || self.facts().2 != Class::Other
     }
 
+    /// The float type in which a chain of steps on this type loses nothing that matters.
+    #[must_use]
+    pub fn at_least_f32(self) -> Self {
+        if self == Self::F64 { self } else { Self::F32 }
+    }
+
     /// The least and greatest value of an integer or boolean type.
     pub fn integer_range(self) -> Option<(i128, i128)> {
         match self.facts().2 {

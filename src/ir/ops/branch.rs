@@ -25,7 +25,8 @@ impl Operator for If {
 
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
         let (then_inputs, else_inputs) = cx.inputs[1..].split_at(self.branches[0].inputs().len());
-        let results = if is_true(&cx.inputs[0])? { cx.run_region(0, then_inputs) } else { cx.run_region(1, else_inputs) };
+        let results =
+            if is_true(&cx.inputs[0])? { cx.run_region(0, then_inputs) } else { cx.run_region(1, else_inputs) };
         // An empty optional has no shape to take sizes from.
         self.symbols.iter().for_each(|&symbol| cx.bindings.bind(symbol, 0));
         results
@@ -111,7 +112,8 @@ impl Builder {
         let results = other.types(other.outputs()).into_iter().map(|ty| covering(ty, ty, &mut outer_size));
         let (kind, message) = (error.kind(), error.message().to_owned());
         let mut scope = Scope::within(self);
-        let outputs = scope.add_node(Arc::new(Refuse { kind, message, results: results.collect::<Result<_>>()? }), &[])?;
+        let outputs =
+            scope.add_node(Arc::new(Refuse { kind, message, results: results.collect::<Result<_>>()? }), &[])?;
         Ok(scope.close(&outputs))
     }
 
@@ -119,7 +121,13 @@ impl Builder {
     pub fn branch(&mut self, condition: ValueId, then: Closure, otherwise: Closure) -> Result<Vec<ValueId>> {
         let branches = [then.region, otherwise.region];
         let [first, second] = branches.each_ref().map(|region| region.outputs());
-        check!(first.len() == second.len(), InvalidModel, "the branches give {} and {} results", first.len(), second.len())?;
+        check!(
+            first.len() == second.len(),
+            InvalidModel,
+            "the branches give {} and {} results",
+            first.len(),
+            second.len()
+        )?;
         let (locals, mut symbols) = (branches.each_ref().map(LocalSymbols::of), Vec::new());
         let mut size = |a: &Dim, b: &Dim| {
             if a == b && !locals.iter().any(|locals| locals.appear_in(a)) {
@@ -133,7 +141,9 @@ impl Builder {
         for (index, (&a, &b)) in first.iter().zip(second).enumerate() {
             let (mut a_type, mut b_type) = (branches[0].ty(a), branches[1].ty(b));
             // An empty sequence says nothing about the rank of elements.
-            if a_type.dtype() == b_type.dtype() && matches!((a_type, b_type), (Type::Sequence { .. }, Type::Sequence { .. })) {
+            if a_type.dtype() == b_type.dtype()
+                && matches!((a_type, b_type), (Type::Sequence { .. }, Type::Sequence { .. }))
+            {
                 if branches[0].elements(a).is_some_and(<[_]>::is_empty) {
                     a_type = b_type;
                 } else if branches[1].elements(b).is_some_and(<[_]>::is_empty) {

@@ -1,6 +1,6 @@
 //! The discrete Fourier transform.
 
-use rustfft::num_complex::Complex64;
+use num_complex::Complex64;
 use rustfft::{FftDirection, FftPlannerScalar};
 
 use crate::error::Result;

@@ -222,6 +222,12 @@ impl Builder {
         self.slice(x, vec![Span { axis, start, step: 1, len }])
     }
 
+    /// The elements of one axis, last to first.
+    pub fn reverse(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
+        let len = self.infer(&[x], |cx| cx.axis(cx.tensor(0)?, axis).cloned())?;
+        self.slice(x, vec![Span { axis, start: &len - 1, step: -1, len }])
+    }
+
     pub fn broadcast(&mut self, x: ValueId, dims: &[Dim]) -> Result<ValueId> {
         if self.dims(x) == dims { Ok(x) } else { self.apply(Broadcast { dims: dims.to_vec() }, &[x]) }
     }

@@ -129,7 +129,7 @@ impl Operator for Dequantize {
     fn decompose(&self, b: &mut Builder, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
         let (dims, real) = (b.dims(inputs[0]).to_vec(), b.dtype(inputs[1]));
         let [mut x, scale, mut zero_point] = self.granularity.align(b, inputs)?;
-        let wide = if real == DType::F64 { real } else { DType::F32 };
+        let wide = real.at_least_f32();
         if !b.is_all_zero(zero_point) {
             let exact = if b.dtype(x).bits() > 16 { DType::F64 } else { wide };
             (x, zero_point) = (b.cast(x, exact)?, b.cast(zero_point, exact)?);

@@ -1,7 +1,7 @@
 //! The step-by-step part of LSTM, GRU and plain recurrent layers. What can be done for all steps at once, the product
 //! of the input and its weights, is an ordinary `MatMul` before this node.
 
-use super::{Binary, Iteration, Sizes, Span, Unary};
+use super::{Binary, Iteration, Sizes, Unary};
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
@@ -54,11 +54,19 @@ impl Cell {
 pub enum GateFunction {
     Unary(Unary),
     /// `alpha * x + beta`
-    Affine { alpha: f32, beta: f32 },
+    Affine {
+        alpha: f32,
+        beta: f32,
+    },
     /// `alpha * tanh(beta * x)`
-    ScaledTanh { alpha: f32, beta: f32 },
+    ScaledTanh {
+        alpha: f32,
+        beta: f32,
+    },
     /// `x` from `alpha` on, else zero.
-    ThresholdedRelu { alpha: f32 },
+    ThresholdedRelu {
+        alpha: f32,
+    },
     /// `x / (1 + |x|)`
     Softsign,
 }
@@ -132,10 +140,7 @@ impl Recurrence {
             b.squeeze(part, &[axis])
         };
         let (direction, steps) = (self.directions[index], b.dims(inputs[0])[0].clone());
-        let in_order = |b: &mut Builder, x: ValueId| {
-            let reversal = Span { axis: 0, start: &steps - 1, step: -1, len: steps.clone() };
-            b.slice(x, direction.backward.then_some(reversal).into_iter().collect())
-        };
+        let in_order = |b: &mut Builder, x: ValueId| if direction.backward { b.reverse(x, 0) } else { Ok(x) };
         let (projected, weights, times) = (own(b, 0, 2)?, own(b, 1, 0)?, b.iota(DType::I32, steps.clone())?);
         let (projected, times) = (in_order(b, projected)?, in_order(b, times)?);
         let initial = (0..self.cell.states()).map(|state| own(b, Self::FIRST_STATE_INPUT + state, 0));
@@ -189,7 +194,8 @@ impl Operator for Recurrence {
         cx.same_shape("the shape of the gates", &projected.dims, &shape(&[steps, batch, &directions, &width]).dims)?;
         let mut results = vec![shape(&[steps, batch, &directions, units]).into()];
         for state in 0..self.cell.states() {
-            let (expected, found) = (shape(&[&directions, batch, units]), cx.typed(Self::FIRST_STATE_INPUT + state, dtype)?);
+            let (expected, found) =
+                (shape(&[&directions, batch, units]), cx.typed(Self::FIRST_STATE_INPUT + state, dtype)?);
             cx.same_shape("the shape of an initial state", &found.dims, &expected.dims)?;
             results.push(expected.into());
         }

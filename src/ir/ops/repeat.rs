@@ -168,7 +168,8 @@ impl Builder {
         let Closure { region, captures } = loop {
             let closure = self.build_body(&assumptions, body)?;
             let mut revised = false;
-            for (index, (assumption, &result)) in assumptions.iter_mut().zip(&closure.region.outputs()[1..]).enumerate() {
+            for (index, (assumption, &result)) in assumptions.iter_mut().zip(&closure.region.outputs()[1..]).enumerate()
+            {
                 revised |= assumption.revise(&closure.region, result).within(|| format!("carried value {index}"))?;
             }
             if !revised {
@@ -181,8 +182,10 @@ impl Builder {
             None => self.constant(Tensor::from_slice(&[], &[i64::MAX])?),
         };
         let condition = condition.map_or_else(|| self.scalar(DType::Bool, 1.0), Ok)?;
-        let runs_to_the_end = self.as_scalar(condition) == Some(1.0) && region.as_scalar(region.outputs()[0]) == Some(1.0);
-        let known_trips = self.as_sizes(trips).filter(|_| runs_to_the_end).and_then(|sizes| sizes.values.first().cloned());
+        let runs_to_the_end =
+            self.as_scalar(condition) == Some(1.0) && region.as_scalar(region.outputs()[0]) == Some(1.0);
+        let known_trips =
+            self.as_sizes(trips).filter(|_| runs_to_the_end).and_then(|sizes| sizes.values.first().cloned());
 
         let mut symbols = Vec::new();
         let mut new_symbol = || *symbols.push_mut(self.new_size());
@@ -194,7 +197,9 @@ impl Builder {
         for &layer in &region.outputs()[1 + initial.len()..] {
             let layer = region.tensor_type(layer)?;
             let mut dims = vec![iterations.get_or_insert_with(|| new_symbol().into()).clone()];
-            dims.extend(layer.dims.iter().map(|dim| if locals.appear_in(dim) { new_symbol().into() } else { dim.clone() }));
+            dims.extend(
+                layer.dims.iter().map(|dim| if locals.appear_in(dim) { new_symbol().into() } else { dim.clone() }),
+            );
             results.push(TensorType { dtype: layer.dtype, dims }.into());
         }
         let inputs = [&[trips, condition], initial, &captures].concat();

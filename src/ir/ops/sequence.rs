@@ -210,7 +210,8 @@ impl SequenceSplit {
             check!(size.div_ceil(step) <= limit, UnsupportedShape, "a sequence holds at most {limit} tensors")?;
             return Ok((0..size).step_by(step).map(|start| step.min(size - start)).collect());
         }
-        let adds_up = given.iter().all(|&len| len >= 0) && given.iter().map(|&len| len as u128).sum::<u128>() == size as u128;
+        let adds_up =
+            given.iter().all(|&len| len >= 0) && given.iter().map(|&len| len as u128).sum::<u128>() == size as u128;
         check!(adds_up, InvalidData, "expected lengths that add up to {size}, found {split:?}")?;
         check!(given.len() <= limit, UnsupportedShape, "a sequence holds at most {limit} tensors")?;
         Ok(given.into_iter().map(|len| len as usize).collect())
@@ -275,7 +276,12 @@ impl Builder {
     }
 
     /// Inserts before `position`, or at the end.
-    pub fn sequence_insert(&mut self, sequence: ValueId, tensor: ValueId, position: Option<ValueId>) -> Result<ValueId> {
+    pub fn sequence_insert(
+        &mut self,
+        sequence: ValueId,
+        tensor: ValueId,
+        position: Option<ValueId>,
+    ) -> Result<ValueId> {
         let Some((mut elements, at)) = self.known_position(sequence, position, gap) else {
             return self.apply(SequenceInsert, &[sequence, tensor].into_iter().chain(position).collect::<Vec<_>>());
         };

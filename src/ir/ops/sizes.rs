@@ -139,6 +139,13 @@ impl Builder {
         Ok(symbols.into_iter().map(Dim::from).collect())
     }
 
+    /// Like [`Self::read_sizes`], for a tensor of one element.
+    pub fn read_size(&mut self, value: ValueId, subject: &str) -> Result<Dim> {
+        let sizes = self.read_sizes(value)?;
+        check!(sizes.len() == 1, InvalidModel, "{subject}: expected one integer, found {}", self.ty(value))?;
+        Ok(sizes[0].clone())
+    }
+
     pub fn iota(&mut self, dtype: DType, len: Dim) -> Result<ValueId> {
         self.apply(Iota { dtype, len }, &[])
     }

@@ -123,9 +123,9 @@ impl Splitter {
             }
             Self::Delimiter { delimiter, limit } => text.splitn(limit.saturating_add(1), delimiter).collect(),
             Self::Matches(pattern) => pattern.find_iter(text).map(|found| found.as_str()).collect(),
-            Self::Separators(patterns) => patterns
-                .iter()
-                .fold(vec![text], |pieces, pattern| pieces.into_iter().flat_map(|piece| pattern.split(piece)).collect()),
+            Self::Separators(patterns) => patterns.iter().fold(vec![text], |pieces, pattern| {
+                pieces.into_iter().flat_map(|piece| pattern.split(piece)).collect()
+            }),
         }
     }
 }
@@ -203,7 +203,8 @@ impl Operator for StringNormalize {
     }
 
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
-        let kept = cx.tensor(0)?.strings()?.iter().filter(|text| !self.stop_words.contains(&self.compared_in.apply(text)));
+        let kept =
+            cx.tensor(0)?.strings()?.iter().filter(|text| !self.stop_words.contains(&self.compared_in.apply(text)));
         let mut kept: Vec<String> = kept.map(|text| self.case.apply(text)).collect();
         kept.resize(kept.len().max(1), String::new());
         Ok(vec![Tensor::from_strings(&[kept.len()], kept)?.into()])

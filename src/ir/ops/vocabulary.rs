@@ -24,7 +24,7 @@ fn key(number: Number) -> i128 {
 
 /// The int64 position of each element in a list: the last if it is there twice, the list's length if it is missing.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Lookup {
+pub struct Locate {
     keys: Table<Keys>,
     dtype: DType,
     len: usize,
@@ -32,7 +32,7 @@ pub struct Lookup {
     strict: bool,
 }
 
-impl Lookup {
+impl Locate {
     pub fn new(list: &Tensor, strict: bool) -> Result<Self> {
         let keys = match list.strings() {
             Ok(words) => Keys::Words(words.iter().cloned().zip(0..).collect()),
@@ -53,7 +53,7 @@ impl Lookup {
     }
 }
 
-impl Operator for Lookup {
+impl Operator for Locate {
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         cx.one(DType::I64, cx.typed(0, self.dtype)?.dims.clone())
     }
@@ -110,7 +110,8 @@ impl Operator for CountNgrams {
         let x = cx.tensor(0)?;
         let rows = x.as_slice::<i64>()?.chunks(x.shape()[x.shape().len() - 1].max(1));
         let counts = Tensor::build(DType::F32, &cx.output_shape(0)?, |mut view| {
-            rows.zip(view.as_mut_slice().chunks_mut(self.width.max(1))).for_each(|(row, counts)| self.count(row, counts));
+            rows.zip(view.as_mut_slice().chunks_mut(self.width.max(1)))
+                .for_each(|(row, counts)| self.count(row, counts));
             Ok(())
         })?;
         Ok(vec![counts.into()])
@@ -125,7 +126,7 @@ impl Builder {
         check!(expected == found, InvalidModel, "expected {expected} values for as many keys, found {found}")?;
         check!(default.len() == 1, InvalidModel, "expected one default, found {default:?}")?;
         let parts = [self.constant(values.reshaped(&[found])?), self.constant(default.reshaped(&[1])?)];
-        let (table, positions) = (self.concat(&parts, 0)?, self.apply(Lookup::new(keys, false)?, &[x])?);
+        let (table, positions) = (self.concat(&parts, 0)?, self.apply(Locate::new(keys, false)?, &[x])?);
         self.gather(table, positions, 0)
     }
 }

@@ -48,9 +48,9 @@ impl<'a> Subgraph<'a> {
         self.proto.output.len()
     }
 
-    /// The type that the graph declares for an output, if it declares one that can be represented.
-    pub fn declared_output(&self, index: usize) -> Option<Declared> {
-        Declared::of(self.proto.output.get(index)?.r#type.as_ref()).ok()
+    /// The type that the graph declares for an input, if it declares one that can be represented.
+    pub fn declared_input(&self, index: usize) -> Option<Declared> {
+        Declared::of(self.inputs().get(index)?.r#type.as_ref()).ok()
     }
 
     /// Builds the graph's nodes among those of the enclosing graph.

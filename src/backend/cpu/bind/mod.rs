@@ -5,6 +5,7 @@ mod elementwise;
 mod movement;
 mod product;
 mod recommender;
+mod recurrent;
 mod reduce;
 mod sizes;
 #[cfg(test)]
@@ -25,6 +26,7 @@ const FAMILIES: &[&[Binding]] = &[
     reduce::BINDINGS,
     window::BINDINGS,
     product::BINDINGS,
+    recurrent::BINDINGS,
     sizes::BINDINGS,
 ];
 

@@ -8,7 +8,7 @@ use crate::ir::{Builder, Closure, Relation, Scope, ValueId};
 use crate::loader::layers;
 use crate::loader::onnx::subgraph::Subgraph;
 use crate::loader::onnx::types::Declared;
-use crate::tensor::{DType, Dim, Type};
+use crate::tensor::{DType, TensorType, Type};
 
 pub(super) const RULES: &[Rule] = &[
     Rule::new("If", 1, choose),
@@ -68,7 +68,12 @@ fn split_results(mut results: Vec<ValueId>, carried: usize, condition: Option<Va
 }
 
 /// The inputs of a Loop's body. Some models declare the first two as lists of one element.
-fn loop_arguments(b: &mut Builder, body: &Subgraph<'_>, iteration: ValueId, carried: &[ValueId]) -> Result<Vec<ValueId>> {
+fn loop_arguments(
+    b: &mut Builder,
+    body: &Subgraph<'_>,
+    iteration: ValueId,
+    carried: &[ValueId],
+) -> Result<Vec<ValueId>> {
     let mut arguments = vec![iteration, b.scalar(DType::Bool, 1.0)?];
     for (index, argument) in arguments.iter_mut().enumerate() {
         if matches!(body.declared_input(index), Some(Declared::Tensor { sizes: Some(sizes), .. }) if sizes.len() == 1) {
@@ -174,14 +179,16 @@ fn reversed_if(b: &mut Builder, x: ValueId, axis: usize, direction: i64) -> Resu
 
 fn scan(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let ((states, mut scanned), body) = (scan_inputs(n, 0)?, n.subgraph("body")?);
-    let (axes, directions) = (one_each(n, "scan_input_axes", scanned.len())?, one_each(n, "scan_input_directions", scanned.len())?);
+    let (axes, directions) =
+        (one_each(n, "scan_input_axes", scanned.len())?, one_each(n, "scan_input_directions", scanned.len())?);
     for ((x, axis), direction) in scanned.iter_mut().zip(axes).zip(directions) {
         let rows = b.move_axis(*x, layers::axis(axis, b.rank(*x))?, 0)?;
         *x = reversed_if(b, rows, 0, direction)?;
     }
     let mut results = over_rows(b, &states, &scanned, &mut |scope, arguments| build_in(scope, &body, arguments))?;
     let stacks = &mut results[states.len()..];
-    let (axes, directions) = (one_each(n, "scan_output_axes", stacks.len())?, one_each(n, "scan_output_directions", stacks.len())?);
+    let (axes, directions) =
+        (one_each(n, "scan_output_axes", stacks.len())?, one_each(n, "scan_output_directions", stacks.len())?);
     for ((y, axis), direction) in stacks.iter_mut().zip(axes).zip(directions) {
         let rows = reversed_if(b, *y, 0, direction)?;
         *y = b.move_axis(rows, 0, layers::axis(axis, b.rank(rows))?)?;
@@ -216,7 +223,7 @@ fn sequence_map(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     for &other in &inputs[1..] {
         if is_sequence(b, other) {
             let found = b.sequence_length(other)?;
-            let (found, expected): (Dim, Dim) = (b.read_sizes(found)?.remove(0), b.read_sizes(length)?.remove(0));
+            let (found, expected) = (b.read_size(found, "a length")?, b.read_size(length, "a length")?);
             b.require("the length of a sequence", &found, Relation::Equal, &expected)?;
         }
     }
@@ -238,12 +245,13 @@ fn sequence_map(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     };
     // The sequences start empty, so a trial tells their element types.
     let mut trial = Scope::within(b);
-    let position = trial.input(crate::tensor::TensorType { dtype: DType::I64, dims: Vec::new() });
+    let position = trial.input(TensorType { dtype: DType::I64, dims: Vec::new() });
     let dtypes: Vec<DType> = apply(&mut trial, position)?.into_iter().map(|result| trial.dtype(result)).collect();
     let empty = dtypes.into_iter().map(|dtype| b.sequence(dtype, &[])).collect::<Result<Vec<_>>>()?;
     b.repeat(Some(length), None, &empty, &mut |scope, position, so_far| {
         let results = apply(scope, position)?;
-        let carried = so_far.iter().zip(results).map(|(&sequence, result)| scope.sequence_insert(sequence, result, None));
+        let carried =
+            so_far.iter().zip(results).map(|(&sequence, result)| scope.sequence_insert(sequence, result, None));
         Ok(Iteration { condition: None, carried: carried.collect::<Result<_>>()?, stacked: Vec::new() })
     })
 }

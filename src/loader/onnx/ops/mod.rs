@@ -3,14 +3,20 @@
 mod activation;
 mod arithmetic;
 mod cast;
+mod control;
 mod creation;
 mod indexing;
 mod linear;
 mod movement;
 mod normalization;
 mod pooling;
+mod random;
+mod recurrent;
 mod reduction;
 mod resize;
+mod sequence;
+mod signal;
+mod text;
 mod window;
 
 use super::node::Node;
@@ -30,4 +36,11 @@ pub const FAMILIES: &[(&str, &[Rule])] = &[
     ("", pooling::RULES),
     ("", reduction::RULES),
     ("", resize::RULES),
+    ("", control::RULES),
+    ("", random::RULES),
+    ("", recurrent::RULES),
+    ("", sequence::RULES),
+    ("", signal::RULES),
+    ("", text::RULES),
+    ("com.microsoft", text::MICROSOFT),
 ];

@@ -31,7 +31,14 @@ fn draw(n: &Node<'_>, b: &mut Builder, distribution: Distribution, dtype: DType,
     b.apply(Random::new(distribution, dtype.at_least_f32(), dims, seed), &[])
 }
 
-fn scaled(n: &Node<'_>, b: &mut Builder, from: Distribution, ty: TensorType, scale: f64, shift: f64) -> Result<Outputs> {
+fn scaled(
+    n: &Node<'_>,
+    b: &mut Builder,
+    from: Distribution,
+    ty: TensorType,
+    scale: f64,
+    shift: f64,
+) -> Result<Outputs> {
     check!(ty.dtype.is_float(), InvalidModel, "expected a float type to draw, found {}", ty.dtype)?;
     let mut draws = draw(n, b, from, ty.dtype, ty.dims)?;
     if (scale, shift) != (1.0, 0.0) {

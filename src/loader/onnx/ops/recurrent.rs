@@ -6,7 +6,7 @@ use super::{Node, Outputs, Rule};
 use crate::error::Result;
 use crate::ir::ops::{Cell, Direction, GateFunction, Recurrence, Unary};
 use crate::ir::{Builder, Relation, ValueId};
-use crate::tensor::{DType, Dim};
+use crate::tensor::Dim;
 use crate::{check, error};
 
 pub(super) const RULES: &[Rule] = &[Rule::new("RNN", 1, rnn), Rule::new("GRU", 1, gru), Rule::new("LSTM", 1, lstm)];
@@ -91,7 +91,7 @@ fn layer(n: &Node<'_>, b: &mut Builder, cell: Cell, default_functions: &[&str]) 
         b.require("the hidden size", &units, Relation::Equal, &declared.into())?;
     }
     // Rounding the state to 16 bits at every step would add up.
-    let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
+    let wide = dtype.at_least_f32();
     let swap = |b: &mut Builder, x| if batch_first { b.transpose(x, &[1, 0, 2]) } else { Ok(x) };
     let (x, weights, recurrent) = (b.cast(x, wide)?, b.cast(weights, wide)?, b.cast(recurrent, wide)?);
     let (x, width) = (swap(b, x)?, &units * cell.gates());
@@ -112,7 +112,12 @@ fn layer(n: &Node<'_>, b: &mut Builder, cell: Cell, default_functions: &[&str]) 
     let mut inputs = vec![b.reshape(projected, &[steps, batch.clone(), count.clone(), width])?, recurrent];
     for state in 0..cell.states() {
         let given = n.optional(FIRST_STATE + state).map(|state| swap(b, state)).transpose()?;
-        inputs.push(operand(b, given, "the shape of an initial state", &[count.clone(), batch.clone(), units.clone()])?);
+        inputs.push(operand(
+            b,
+            given,
+            "the shape of an initial state",
+            &[count.clone(), batch.clone(), units.clone()],
+        )?);
     }
     if let Cell::Lstm { peepholes: true, .. } = cell {
         inputs.push(b.cast(n.input(PEEPHOLES)?, wide)?);

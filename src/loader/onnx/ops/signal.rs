@@ -70,7 +70,11 @@ fn dft(n: &Node<'_>, b: &mut Builder, axis: i64) -> Result<Outputs> {
     let (x, inverse, one_sided) = (n.input(0)?, n.attr_or("inverse", false)?, n.attr_or("onesided", false)?);
     let (dtype, rank) = (b.infer(&[x], |cx| Ok(cx.float(0)?.dtype))?, b.rank(x));
     let axis = layers::axis(axis, rank)?;
-    check!(axis + 1 < rank, InvalidModel, "the last axis holds the parts of complex numbers, and cannot be transformed")?;
+    check!(
+        axis + 1 < rank,
+        InvalidModel,
+        "the last axis holds the parts of complex numbers, and cannot be transformed"
+    )?;
     let length = match n.optional(1) {
         Some(length) => positive(b, length, "the transform's length")?,
         None if inverse && one_sided => (&b.dims(x)[axis] - 1) * 2,

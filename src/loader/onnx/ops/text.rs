@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::{Node, Outputs, Rule};
 use crate::error::Result;
-use crate::ir::ops::{Binary, CountNgrams, FullMatch, LetterCase, Lookup, Splitter, StringConcat, StringNormalize, StringSplit};
+use crate::ir::ops::{
+    Binary, CountNgrams, FullMatch, LetterCase, Locate, Splitter, StringConcat, StringNormalize, StringSplit,
+};
 use crate::ir::{Builder, Relation};
 use crate::tensor::{DType, Dim, Number, Tensor};
 use crate::{check, error};
@@ -70,7 +72,8 @@ fn ngram_columns(n: &Node<'_>, pool: &[i64], columns: &[usize]) -> Result<HashMa
     for (length, &start) in (1..).zip(&starts) {
         let end = starts.get(length).copied().unwrap_or(pool.len());
         let runs = pool.get(start..end).filter(|runs| runs.len() % length == 0);
-        let runs = runs.ok_or_else(|| error!(InvalidModel, "the pool has no whole {length}-grams from {start} to {end}"))?;
+        let runs =
+            runs.ok_or_else(|| error!(InvalidModel, "the pool has no whole {length}-grams from {start} to {end}"))?;
         for run in runs.chunks(length) {
             let column = columns.next().ok_or_else(|| error!(InvalidModel, "expected an index for each n-gram"))?;
             table.extend(counted.contains(&length).then(|| (run.to_vec(), *column)));
@@ -84,7 +87,7 @@ fn tf_idf(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     b.require("the rank of the input", &b.rank(x).into(), Relation::EqualOrOne, &Dim::from(2))?;
     let (tokens, pool) = if let Some(words) = n.attr::<Vec<String>>("pool_strings")? {
         let words = Tensor::from_strings(&[words.len()], words)?;
-        let lookup = Lookup::new(&words, false)?;
+        let lookup = Locate::new(&words, false)?;
         let pool = lookup.positions(&words)?.ints()?;
         (b.apply(lookup, &[x])?, pool)
     } else {
@@ -95,7 +98,8 @@ fn tf_idf(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let op = CountNgrams::new(ngram_columns(n, &pool, &columns)?, width, n.required("max_skip_count")?);
     let mut counts = b.apply(op, &[tokens])?;
 
-    let (is_capped, is_weighted) = n.choice("mode", &[("TF", (false, false)), ("IDF", (true, true)), ("TFIDF", (false, true))])?;
+    let (is_capped, is_weighted) =
+        n.choice("mode", &[("TF", (false, false)), ("IDF", (true, true)), ("TFIDF", (false, true))])?;
     if is_capped {
         counts = b.with_scalar(Binary::Min, counts, 1.0)?;
     }
