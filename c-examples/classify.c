@@ -24,7 +24,8 @@ static void *core_function(const char *name) {
 
 static onnxExtensionFunctionPointer extension(onnxBackendID id, const char *name) {
     onnxExtensionFunctionPointer function;
-    if (CORE(onnxGetExtensionFunctionAddress)(id, name, &function) != ONNXIFI_STATUS_SUCCESS) fail("no extension %s", name);
+    if (CORE(onnxGetExtensionFunctionAddress)(id, name, &function) != ONNXIFI_STATUS_SUCCESS)
+        fail("no extension %s", name);
     return function;
 }
 
@@ -67,7 +68,8 @@ static onnxTensorDescriptorV1 describe(const char *name, uint32_t rank, const ui
     };
 }
 
-/* The image as a network takes it: colours normalized as for ImageNet, and one plane per channel unless told otherwise. */
+/* The image as a network takes it: colours normalized as for ImageNet, and one plane per channel unless told otherwise.
+ */
 static float *network_input(Image image, int channels_last) {
     const float mean[] = {0.485f, 0.456f, 0.406f}, deviation[] = {0.229f, 0.224f, 0.225f};
     size_t pixels = image.width * image.height;
@@ -81,7 +83,8 @@ static float *network_input(Image image, int channels_last) {
 }
 
 /* Runs once to warm up and then several times, and returns the best time. */
-static double time_runs(onnxBackendID id, onnxGraph graph, onnxTensorDescriptorV1 input, onnxTensorDescriptorV1 output) {
+static double time_runs(onnxBackendID id, onnxGraph graph, onnxTensorDescriptorV1 input,
+                        onnxTensorDescriptorV1 output) {
     onnxSetIOAndRunGraphFunction run = EXTENSION(id, onnxSetIOAndRunGraph);
     onnxWaitEventFunction wait_for = CORE(onnxWaitEvent);
     double best = 0;
@@ -122,7 +125,8 @@ static void classify(onnxBackendID id, onnxGraph graph, Image image) {
     for (size_t axis = 1; axis < words; axis++) classes *= rank_and_shape[axis];
     float *scores = allocate(classes, sizeof(float));
 
-    double best = time_runs(id, graph, input, describe(out.name, (uint32_t)rank_and_shape[0], rank_and_shape + 1, scores));
+    double best =
+        time_runs(id, graph, input, describe(out.name, (uint32_t)rank_and_shape[0], rank_and_shape + 1, scores));
     print_best(scores, classes);
     printf("  time: %.3f ms, the best of %d runs\n", best, TIMED_RUNS);
     free(values);

@@ -22,7 +22,9 @@ static void check(onnxStatus status) {
 }
 
 /* The first call of a two-call query returns FALLBACK with the size needed. */
-static void check_sized(onnxStatus status) { check(status == ONNXIFI_STATUS_FALLBACK ? ONNXIFI_STATUS_SUCCESS : status); }
+static void check_sized(onnxStatus status) {
+    check(status == ONNXIFI_STATUS_FALLBACK ? ONNXIFI_STATUS_SUCCESS : status);
+}
 
 typedef struct {
     size_t count;
@@ -36,7 +38,8 @@ static Tensors list(onnxGlowGetGraphInputsFunction query, onnxGraph graph, const
     tensors.infos = allocate(tensors.count, sizeof *tensors.infos);
     tensors.descriptors = allocate(tensors.count, sizeof *tensors.descriptors);
     check(query(graph, tensors.infos, &tensors.count));
-    for (size_t i = 0; i < tensors.count; i++) printf("%s %s: %s\n", role, tensors.infos[i].name, tensors.infos[i].description);
+    for (size_t i = 0; i < tensors.count; i++)
+        printf("%s %s: %s\n", role, tensors.infos[i].name, tensors.infos[i].description);
     return tensors;
 }
 
@@ -60,13 +63,15 @@ static void provide_outputs(onnxGraph graph, Tensors inputs, Tensors outputs) {
     check_sized(onnxGlowGetOutputShapes(graph, (uint32_t)inputs.count, inputs.descriptors, NULL, &words));
     uint64_t *shapes = allocate(words, sizeof *shapes), *next = shapes;
     check(onnxGlowGetOutputShapes(graph, (uint32_t)inputs.count, inputs.descriptors, shapes, &words));
-    for (size_t i = 0; i < outputs.count; i++, next += 1 + *next) provide(outputs, i, (uint32_t)*next, (int64_t *)next + 1);
+    for (size_t i = 0; i < outputs.count; i++, next += 1 + *next)
+        provide(outputs, i, (uint32_t)*next, (int64_t *)next + 1);
     free(shapes);
 }
 
 static void run(onnxBackend backend, onnxGraph graph, Tensors inputs, Tensors outputs) {
     onnxMemoryFenceV1 ready = {.tag = ONNXIFI_TAG_MEMORY_FENCE_V1, .type = ONNXIFI_SYNCHRONIZATION_EVENT}, done = ready;
-    check(onnxSetGraphIO(graph, (uint32_t)inputs.count, inputs.descriptors, (uint32_t)outputs.count, outputs.descriptors));
+    check(onnxSetGraphIO(graph, (uint32_t)inputs.count, inputs.descriptors, (uint32_t)outputs.count,
+                         outputs.descriptors));
     check(onnxInitEvent(backend, &ready.event));
     check(onnxRunGraph(graph, &ready, &done));
     /* A host may still fill the inputs here. */
@@ -78,7 +83,8 @@ static void run(onnxBackend backend, onnxGraph graph, Tensors inputs, Tensors ou
 
 static void print_shape(const onnxTensorDescriptorV1 *tensor) {
     printf("computed %s: [", tensor->name);
-    for (uint32_t axis = 0; axis < tensor->dimensions; axis++) printf("%s%" PRIu64, axis ? ", " : "", tensor->shape[axis]);
+    for (uint32_t axis = 0; axis < tensor->dimensions; axis++)
+        printf("%s%" PRIu64, axis ? ", " : "", tensor->shape[axis]);
     puts("]");
 }
 
@@ -103,7 +109,8 @@ int main(int argc, char **argv) {
     check(onnxInitGraph(backend, NULL, model_size, model, 0, NULL, &graph, 0, NULL));
     free(model);
 
-    Tensors inputs = list(onnxGlowGetGraphInputs, graph, "input"), outputs = list(onnxGlowGetGraphOutputs, graph, "output");
+    Tensors inputs = list(onnxGlowGetGraphInputs, graph, "input"),
+            outputs = list(onnxGlowGetGraphOutputs, graph, "output");
     for (size_t i = 0; i < inputs.count; i++) {
         if (inputs.infos[i].dimensions < 0) fail("the model does not tell the rank of %s", inputs.infos[i].name);
         provide(inputs, i, (uint32_t)inputs.infos[i].dimensions, inputs.infos[i].shape);

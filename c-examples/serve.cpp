@@ -88,7 +88,8 @@ int main(int argc, char **argv) try {
     for (uint64_t batch = 1; batch <= 4; batch++) {
         answers.push_back(std::async(std::launch::async, classify_strokes, std::cref(graph), batch, nullptr));
     }
-    for (size_t i = 0; i < answers.size(); i++) std::cout << "batch of " << i + 1 << ": digit " << answers[i].get() << '\n';
+    for (size_t i = 0; i < answers.size(); i++)
+        std::cout << "batch of " << i + 1 << ": digit " << answers[i].get() << '\n';
 
     onnxTraceEventList trace{};
     classify_strokes(graph, 16, &trace);

@@ -46,11 +46,12 @@ static void start_a_run(void) {
 
 TEST(every_function_is_exported) {
     const char *names[] = {
-        "onnxGetBackendIDs", "onnxReleaseBackendID", "onnxGetBackendInfo", "onnxGetBackendCompatibility",
-        "onnxInitBackend", "onnxReleaseBackend", "onnxInitEvent", "onnxSignalEvent", "onnxWaitEvent",
-        "onnxGetEventState", "onnxReleaseEvent", "onnxInitGraph", "onnxSetGraphIO", "onnxRunGraph",
-        "onnxReleaseGraph", "onnxGetExtensionFunctionAddress", "onnxSetIOAndRunGraph", "onnxWaitEventFor",
-        "onnxReleaseTraceEvents", "onnxGetCurrentBatchSize", "onnxSetOption", "onnxGetOption",
+        "onnxGetBackendIDs",    "onnxReleaseBackendID", "onnxGetBackendInfo",     "onnxGetBackendCompatibility",
+        "onnxInitBackend",      "onnxReleaseBackend",   "onnxInitEvent",          "onnxSignalEvent",
+        "onnxWaitEvent",        "onnxGetEventState",    "onnxReleaseEvent",       "onnxInitGraph",
+        "onnxSetGraphIO",       "onnxRunGraph",         "onnxReleaseGraph",       "onnxGetExtensionFunctionAddress",
+        "onnxSetIOAndRunGraph", "onnxWaitEventFor",     "onnxReleaseTraceEvents", "onnxGetCurrentBatchSize",
+        "onnxSetOption",        "onnxGetOption",
     };
     open_library();
     for (size_t i = 0; i < COUNT(names); i++) symbol(names[i]);

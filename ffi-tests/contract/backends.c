@@ -54,7 +54,8 @@ TEST(each_fetch_of_an_id_is_a_reference) {
 TEST(every_id_answers_the_required_keys) {
     for (size_t index = CAFFE2_ID; index <= ONNX_ID; index++) {
         onnxBackendID id = fetch_id(index);
-        CHECK(*text(id, ONNXIFI_BACKEND_NAME) && *text(id, ONNXIFI_BACKEND_VENDOR) && *text(id, ONNXIFI_BACKEND_VERSION));
+        CHECK(*text(id, ONNXIFI_BACKEND_NAME) && *text(id, ONNXIFI_BACKEND_VENDOR) &&
+              *text(id, ONNXIFI_BACKEND_VERSION));
         CHECK(strstr(text(id, ONNXIFI_BACKEND_ONNX_IR_VERSION), "3 4 5"));
         CHECK(strstr(text(id, ONNXIFI_BACKEND_OPSET_VERSION), "ai.onnx:"));
         CHECK(strstr(text(id, ONNXIFI_BACKEND_EXTENSIONS), "onnx_extension_function "));

@@ -25,18 +25,20 @@ static onnxStatus bind(onnxGraph graph, uint32_t input_count, const Descriptor *
     onnxMemoryFenceV1 done = fence_of(GARBAGE);
     onnxStatus status = onnxSetGraphIO(graph, input_count, inputs, output_count, outputs);
     CHECK_EQUAL(status, onnxSetIOAndRunGraph(graph, input_count, inputs, output_count, outputs, &done, NULL));
-    if (status == ONNXIFI_STATUS_SUCCESS) OK(finish(done.event));
-    else CHECK(!done.event);
+    if (status == ONNXIFI_STATUS_SUCCESS)
+        OK(finish(done.event));
+    else
+        CHECK(!done.event);
     return status;
 }
 
 /* Applies `damage` to the descriptor `it`, as the second input and then as the output. */
-#define EXPECT_WITH(status, damage)                                                                             \
-    for (int index = 1; index < 3; index++) {                                                                   \
+#define EXPECT_WITH(status, damage)                                                                           \
+    for (int index = 1; index < 3; index++) {                                                                 \
         Descriptor all[] = {FLOATS("a", minuend, 2), FLOATS("b", subtrahend, 2), FLOATS("y", difference, 2)}; \
-        Descriptor *it = &all[index];                                                                           \
-        damage;                                                                                                 \
-        EXPECT(status, bind(graph, 2, all, 1, all + 2));                                                        \
+        Descriptor *it = &all[index];                                                                         \
+        damage;                                                                                               \
+        EXPECT(status, bind(graph, 2, all, 1, all + 2));                                                      \
     }
 
 TEST(bad_descriptors_are_refused) {
@@ -101,7 +103,8 @@ TEST(empty_tensors_and_scalars_need_no_pointers) {
 TEST(booleans_take_a_byte_each) {
     enum { BOOL = ONNXIFI_DATATYPE_BOOL };
     unsigned char a[] = {1, 1, 0}, b[] = {1, 0, 0}, y[] = {9, 9, 9, 9};
-    Descriptor all[] = {describe("a", BOOL, a, SHAPE(3)), describe("b", BOOL, b, SHAPE(3)), describe("y", BOOL, y, SHAPE(3))};
+    Descriptor all[] = {describe("a", BOOL, a, SHAPE(3)), describe("b", BOOL, b, SHAPE(3)),
+                        describe("y", BOOL, y, SHAPE(3))};
     OK(bind(load(open_backend(), binary_model("And", BOOL, "3")), 2, all, 1, all + 2));
     CHECK(memcmp(y, "\1\0\0\11", 4) == 0);
 }

@@ -80,8 +80,10 @@ TEST(damaged_models_never_crash) {
         onnxStatus status = onnxInitGraph(backend, NULL, model.size, model.data, 0, NULL, &graph, 0, NULL);
         model.data[bit / 8] ^= 1 << bit % 8;
         CHECK(status != ONNXIFI_STATUS_INTERNAL_ERROR || !error_mentions(""));
-        if (status == ONNXIFI_STATUS_SUCCESS) OK(onnxReleaseGraph(graph));
-        else refused++;
+        if (status == ONNXIFI_STATUS_SUCCESS)
+            OK(onnxReleaseGraph(graph));
+        else
+            refused++;
     }
     CHECK(refused > 0);
     load(backend, model);
@@ -144,10 +146,12 @@ TEST(bad_weight_descriptors_are_refused) {
 }
 
 TEST(graph_properties_are_checked) {
-    const uint64_t known[] = {ONNXIFI_GRAPH_PROPERTY_AUTO_INSTRUMENT_NODES, ONNXIFI_OPTIMIZATION_AOT, 0}, unknown[] = {77, 0};
+    const uint64_t known[] = {ONNXIFI_GRAPH_PROPERTY_AUTO_INSTRUMENT_NODES, ONNXIFI_OPTIMIZATION_AOT, 0},
+                   unknown[] = {77, 0};
     Message model = unary_model("Neg", "2");
     onnxGraph graph;
     OK(onnxInitGraph(open_backend(), known, model.size, model.data, 0, NULL, &graph, 0, NULL));
-    EXPECT(UNSUPPORTED_PROPERTY, onnxInitGraph(open_backend(), unknown, model.size, model.data, 0, NULL, &graph, 0, NULL));
+    EXPECT(UNSUPPORTED_PROPERTY,
+           onnxInitGraph(open_backend(), unknown, model.size, model.data, 0, NULL, &graph, 0, NULL));
     free(model.data);
 }

@@ -40,7 +40,9 @@ static void *negate_many_batches(void *graph) {
     return NULL;
 }
 
-TEST(many_threads_share_one_graph) { on_threads(negate_many_batches, load(open_backend(), unary_model("Neg", "batch"))); }
+TEST(many_threads_share_one_graph) {
+    on_threads(negate_many_batches, load(open_backend(), unary_model("Neg", "batch")));
+}
 
 static void *live_whole_lives(void *unused) {
     for (int round = 0; round < 20; round++) {

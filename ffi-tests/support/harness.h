@@ -11,8 +11,8 @@ void check_equal(long long expected, long long found, const char *expression, co
 /* The number of threads in this process, once those that are exiting have gone. */
 int settled_thread_count(int expected);
 
-#define TEST(name)                                                                         \
-    static void name(void);                                                                \
+#define TEST(name)                                                                                 \
+    static void name(void);                                                                        \
     __attribute__((constructor)) static void register_##name(void) { register_test(#name, name); } \
     static void name(void)
 

@@ -21,7 +21,8 @@ onnxBackend open_backend(void) {
     return backend;
 }
 
-onnxStatus try_load(onnxBackend backend, Message model, uint32_t weight_count, const Descriptor *weights, onnxGraph *graph) {
+onnxStatus try_load(onnxBackend backend, Message model, uint32_t weight_count, const Descriptor *weights,
+                    onnxGraph *graph) {
     onnxStatus status = onnxInitGraph(backend, NULL, model.size, model.data, weight_count, weights, graph, 0, NULL);
     /* The library must have copied what it needs. */
     explicit_bzero(model.data, model.size);

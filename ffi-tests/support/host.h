@@ -16,7 +16,8 @@ onnxBackendID fetch_id(size_t index);
 /* A backend on ID 1. Its ID is already released. */
 onnxBackend open_backend(void);
 /* These two free the model. */
-onnxStatus try_load(onnxBackend backend, Message model, uint32_t weight_count, const Descriptor *weights, onnxGraph *graph);
+onnxStatus try_load(onnxBackend backend, Message model, uint32_t weight_count, const Descriptor *weights,
+                    onnxGraph *graph);
 onnxGraph load(onnxBackend backend, Message model);
 onnxEvent new_event(onnxBackend backend);
 onnxEventState state_of(onnxEvent event);

@@ -53,8 +53,10 @@ static Message value_info(const char *name, uint64_t element_type, const char *s
     if (sizes) {
         for (const char *size = sizes; *size; size = next_item(size)) {
             Message dimension = {0};
-            if (isdigit((unsigned char)*size)) put_integer(&dimension, 1, strtoull(size, NULL, 10));
-            else put_bytes(&dimension, 2, size, item_length(size));
+            if (isdigit((unsigned char)*size))
+                put_integer(&dimension, 1, strtoull(size, NULL, 10));
+            else
+                put_bytes(&dimension, 2, size, item_length(size));
             put_message(&shape, 1, dimension);
         }
         put_message(&tensor, 2, shape);
@@ -73,7 +75,8 @@ void add_output(Message *graph, const char *name, uint64_t type, const char *sha
     put_message(graph, 12, value_info(name, type, shape));
 }
 
-void add_initializer(Message *graph, const char *name, uint64_t type, const char *shape, const void *data, size_t size) {
+void add_initializer(Message *graph, const char *name, uint64_t type, const char *shape, const void *data,
+                     size_t size) {
     Message tensor = {0};
     for (const char *item = shape; *item; item = next_item(item)) put_integer(&tensor, 1, strtoull(item, NULL, 10));
     put_integer(&tensor, 2, type);
@@ -82,13 +85,13 @@ void add_initializer(Message *graph, const char *name, uint64_t type, const char
     put_message(graph, 5, tensor);
 }
 
-void add_node_with(Message *graph, const char *operator, const char *inputs, const char *outputs, const char *attribute,
+void add_node_with(Message *graph, const char *op_type, const char *inputs, const char *outputs, const char *attribute,
                    int64_t value) {
     Message node = {0};
     for (const char *name = inputs; *name; name = next_item(name)) put_bytes(&node, 1, name, item_length(name));
     for (const char *name = outputs; *name; name = next_item(name)) put_bytes(&node, 2, name, item_length(name));
     put_text(&node, 3, outputs);
-    put_text(&node, 4, operator);
+    put_text(&node, 4, op_type);
     if (attribute) {
         enum { INTEGER_ATTRIBUTE = 2 };
         Message entry = {0};
@@ -100,8 +103,8 @@ void add_node_with(Message *graph, const char *operator, const char *inputs, con
     put_message(graph, 1, node);
 }
 
-void add_node(Message *graph, const char *operator, const char *inputs, const char *outputs) {
-    add_node_with(graph, operator, inputs, outputs, NULL, 0);
+void add_node(Message *graph, const char *op_type, const char *inputs, const char *outputs) {
+    add_node_with(graph, op_type, inputs, outputs, NULL, 0);
 }
 
 Message model_of(Message graph, int opset) {
@@ -114,19 +117,19 @@ Message model_of(Message graph, int opset) {
     return model;
 }
 
-Message unary_model(const char *operator, const char *shape) {
+Message unary_model(const char *op_type, const char *shape) {
     Message graph = {0};
     add_input(&graph, "x", ONNXIFI_DATATYPE_FLOAT32, shape);
-    add_node(&graph, operator, "x", "y");
+    add_node(&graph, op_type, "x", "y");
     add_output(&graph, "y", ONNXIFI_DATATYPE_FLOAT32, shape);
     return model_of(graph, 17);
 }
 
-Message binary_model(const char *operator, uint64_t type, const char *shape) {
+Message binary_model(const char *op_type, uint64_t type, const char *shape) {
     Message graph = {0};
     add_input(&graph, "a", type, shape);
     add_input(&graph, "b", type, shape);
-    add_node(&graph, operator, "a,b", "y");
+    add_node(&graph, op_type, "a,b", "y");
     add_output(&graph, "y", type, shape);
     return model_of(graph, 17);
 }

@@ -20,16 +20,16 @@ void put_message(Message *message, int field, Message inner);
 void add_input(Message *graph, const char *name, uint64_t type, const char *shape);
 void add_output(Message *graph, const char *name, uint64_t type, const char *shape);
 void add_initializer(Message *graph, const char *name, uint64_t type, const char *shape, const void *data, size_t size);
-void add_node(Message *graph, const char *operator, const char *inputs, const char *outputs);
-void add_node_with(Message *graph, const char *operator, const char *inputs, const char *outputs, const char *attribute,
+void add_node(Message *graph, const char *op_type, const char *inputs, const char *outputs);
+void add_node_with(Message *graph, const char *op_type, const char *inputs, const char *outputs, const char *attribute,
                    int64_t value);
 /* Wraps a graph, which it frees, in a ModelProto. */
 Message model_of(Message graph, int opset);
 
 /* One operator from float x to float y, both of the given shape. */
-Message unary_model(const char *operator, const char *shape);
+Message unary_model(const char *op_type, const char *shape);
 /* One operator from a and b to y, all of the given type and shape. */
-Message binary_model(const char *operator, uint64_t type, const char *shape);
+Message binary_model(const char *op_type, uint64_t type, const char *shape);
 /* float y[1] = {10, 20, 30}[int64 index[1]]. */
 Message gather_model(void);
 /* float y = x, both SLOW_SIDE x SLOW_SIDE, by enough matrix products that it is never a short run. */

@@ -16,5 +16,6 @@ Descriptor describe(const char *name, onnxEnum type, void *buffer, uint32_t rank
 }
 
 onnxMemoryFenceV1 fence_of(onnxEvent event) {
-    return (onnxMemoryFenceV1){.tag = ONNXIFI_TAG_MEMORY_FENCE_V1, .type = ONNXIFI_SYNCHRONIZATION_EVENT, .event = event};
+    return (onnxMemoryFenceV1){
+        .tag = ONNXIFI_TAG_MEMORY_FENCE_V1, .type = ONNXIFI_SYNCHRONIZATION_EVENT, .event = event};
 }
