@@ -4,6 +4,7 @@
 //! any number of threads may run at once.
 
 pub mod cpu;
+pub mod gpu;
 pub mod interpreter;
 
 use std::sync::Arc;

@@ -1,0 +1,3 @@
+//! The `CUDA` and `OpenCL` devices.
+
+pub mod driver;
