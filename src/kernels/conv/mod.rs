@@ -66,8 +66,8 @@ enum Algorithm {
 
 impl Convolution {
     pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Result<Self> {
-        Ok(Self(match winograd::choose(filters, expected) {
-            Some(variant) => Algorithm::Winograd(Winograd::new(filters, variant, expected)?),
+        Ok(Self(match winograd::Plan::choose(filters, expected) {
+            Some(plan) => Algorithm::Winograd(Winograd::new(filters, plan, expected)?),
             None => Algorithm::Direct(Direct::new(filters, Usage::Often(expected.map(|size| size.pixels())))?),
         }))
     }

@@ -1,6 +1,6 @@
 //! Convolutions of seeded shapes against their definitions in double precision.
 
-use super::winograd::Variant;
+use super::winograd::{Plan, Variant};
 use super::*;
 use crate::kernels::gemm::Addend;
 use crate::kernels::testing::{ACTIVATIONS, Guarded, Random, activate, sweep};
@@ -83,7 +83,9 @@ fn check(random: &mut Random, case: Case) {
     let mut out = Guarded::holding(&residual);
     let algorithm = match kind {
         Kind::Direct => Some(Algorithm::Direct(Direct::new(&filters, Usage::Often(None)).unwrap())),
-        Kind::Winograd(variant) => Some(Algorithm::Winograd(Winograd::new(&filters, variant, None).unwrap())),
+        Kind::Winograd(variant) => {
+            Some(Algorithm::Winograd(Winograd::new(&filters, Plan::new(&filters, variant).unwrap(), None).unwrap()))
+        }
         Kind::Transposed => None,
     };
     match algorithm {
@@ -141,13 +143,24 @@ fn transposed_convolutions_match() {
 
 #[test]
 fn winograd_convolutions_match() {
-    sweep(3, |random| {
+    sweep(8, |random| {
         for variant in Variant::ALL {
-            let kind = Kind::Winograd(variant);
-            let mut slides = variant.kernel().map(|kernel| slide(random, kind, kernel, 1, 9));
-            slides[0] = Slide::UNIT;
-            let (inputs, outputs) = (random.pick(&[3, 16, 19]), random.pick(&[2, 16, 21]));
-            let case = Case { kind, batch: random.size(1, 2), groups: 1, inputs, outputs, slides };
+            let (kind, groups) = (Kind::Winograd(variant), random.pick(&[1, 1, 1, 3, 4]));
+            let is_line = matches!(variant, Variant::Line4Of3 | Variant::Line3Of4);
+            let mut slides = [Slide::UNIT; 3];
+            for slot in &mut slides[if is_line && groups > 1 { 2 } else { 1 }..] {
+                // Groups are limited to one piece.
+                let (kernel, stride) = if groups > 1 { (3, 1) } else { (random.size(1, 5), random.pick(&[1, 1, 2])) };
+                *slot = std::iter::repeat_with(|| slide(random, kind, kernel, stride, 8))
+                    .find(|slide| slide.stride == 1 || slide.dilation == 1)
+                    .unwrap();
+            }
+            if groups == 1 && random.size(0, 3) == 0 {
+                slides[0] = slide(random, kind, 2, 1, 2);
+            }
+            let channels: &[usize] = if groups > 1 { &[2, 4, 9] } else { &[3, 8, 17] };
+            let (inputs, outputs) = (random.pick(channels), random.pick(channels));
+            let case = Case { kind, batch: random.size(1, 2), groups, inputs, outputs, slides };
             check(random, case);
         }
     });
@@ -164,6 +177,7 @@ fn blocked_and_threaded_convolutions_match() {
         (Kind::Direct, 4, 8, 8, 17, 3),
         (Kind::Direct, 3, 5, 7, 12, 1),
         (Kind::Winograd(Variant::Square4Of3), 1, 80, 96, 5, 3),
+        (Kind::Winograd(Variant::Square4Of3), 8, 8, 8, 15, 3),
         (Kind::Winograd(Variant::Square2Of3), 1, 16, 16, 23, 3),
     ];
     sweep(1, |random| {

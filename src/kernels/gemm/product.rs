@@ -67,7 +67,7 @@ pub(super) fn run(
     let (row_parts, panel_parts) = product.partition(rows, panels, threads, steps);
     pool::for_each(row_parts * panel_parts, |task| {
         product.run_task(
-            pool::split(rows, row_parts, task / panel_parts),
+            shape.split_rows(rows, row_parts, task / panel_parts),
             pool::split(panels, panel_parts, task % panel_parts),
         );
     });
@@ -138,7 +138,7 @@ impl Product<'_> {
             rows.len().div_ceil(tiles * self.shape.rows)
         };
         let run_blocks = |scratch: &mut [f32]| {
-            for part in (0..blocks).map(|index| pool::split(rows.len(), blocks, index)) {
+            for part in (0..blocks).map(|index| self.shape.split_rows(rows.len(), blocks, index)) {
                 let part = rows.start + part.start..rows.start + part.end;
                 for start in (0..depth.max(1)).step_by(block_depth) {
                     let block = self.prepare(
@@ -155,7 +155,7 @@ impl Product<'_> {
         if matches!(self.left, Left::Stored(_)) && self.right.scales.is_none() {
             run_blocks(&mut []);
         } else {
-            pool::with_scratch(rows.len().div_ceil(blocks) * (stride + 2), run_blocks);
+            pool::with_scratch((rows.len().div_ceil(blocks) + self.shape.rows) * (stride + 2), run_blocks);
         }
     }
 

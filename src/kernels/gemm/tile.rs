@@ -6,6 +6,9 @@
 
 #![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
 
+use std::ops::Range;
+
+use crate::pool;
 use crate::simd::{self, CACHE_LINE, Isa, Level};
 
 /// The largest tile of an instruction set.
@@ -26,6 +29,21 @@ impl TileShape {
             TileShape::of_isa::<I>()
         }
         simd::visit!(level, |isa| of_isa(isa))
+    }
+
+    /// Part `index` of `0..rows` cut into `parts`. Where there are many tiles, the cuts keep them at full height.
+    #[inline]
+    pub fn split_rows(self, rows: usize, parts: usize, index: usize) -> Range<usize> {
+        let tiles = rows.div_ceil(self.rows);
+        if parts == 1 {
+            return 0..rows;
+        }
+        if parts <= 2 && tiles < 16 || tiles < parts {
+            return pool::split(rows, parts, index);
+        }
+        let part = pool::split(tiles, parts, index);
+        let start_of = |tile: usize| pool::split(rows, tiles, tile).start;
+        start_of(part.start)..start_of(part.end)
     }
 
     pub(super) const fn of_isa<I: Isa>() -> Self {

@@ -21,6 +21,13 @@ impl Algorithm {
         self.points + 1 - self.outputs
     }
 
+    /// The tiles that cover `outputs`. With dilation, a tile takes every `dilation`th position, and that many tiles
+    /// are interleaved.
+    pub fn tiles(self, outputs: usize, dilation: usize) -> usize {
+        let span = dilation.saturating_mul(self.outputs);
+        outputs / span * dilation + (outputs % span).min(dilation)
+    }
+
     /// What each tap of a filter contributes to point number `index`.
     pub fn filter_row(self, index: usize) -> Vec<f64> {
         let finite: &[f32] = match self.points {

@@ -4,42 +4,59 @@
 
 use std::ops::Range;
 
-use super::Variant;
-use super::points::{self, Algorithm};
+use super::plan::{Plan, Variant};
+use super::points;
 use crate::kernels::gemm::{Addend, Epilogue};
 use crate::kernels::math;
 use crate::kernels::slide::Slide;
 use crate::pool::SharedOutput;
 use crate::simd::{self, Isa, Level};
 
-/// The tiles along an axis. With dilation, a tile takes every `dilation`th position, and that many are interleaved.
-pub(super) fn count(outputs: usize, dilation: usize, algorithm: Algorithm) -> usize {
-    let span = dilation.saturating_mul(algorithm.outputs);
-    outputs / span * dilation + (outputs % span).min(dilation)
+/// One of the two axes of a tile.
+#[derive(Clone, Copy)]
+struct Side {
+    slide: Slide,
+    /// The outputs of one tile, and the number of tiles.
+    outputs: usize,
+    tiles: usize,
+    /// The values from one position to the next.
+    input_pitch: usize,
+    output_pitch: usize,
 }
 
-/// The images of one run, whose lengths have been checked.
+/// The tensors of one run, as tiles.
 pub(super) struct Tiles<'a> {
     pub level: Level,
-    variant: Variant,
-    slides: [Slide; 2],
-    counts: [usize; 2],
+    pub count: usize,
+    plan: &'a Plan,
+    planes: Slide,
+    sides: [Side; 2],
     input: &'a [f32],
-    inputs: usize,
     out: SharedOutput<'a, f32>,
-    outputs: usize,
+    /// The values in a plane of the input and of the output.
+    plane_lens: [usize; 2],
     epilogue: &'a Epilogue<'a>,
 }
 
-/// Calls a method with the sizes of the variant as constants: points and outputs along the height, then the width.
+/// Where a tile lies in the output.
+#[derive(Clone, Copy)]
+struct Place {
+    /// Counted over the whole batch.
+    plane: usize,
+    /// Among the tiles of each side.
+    index: [usize; 2],
+}
+
+/// Calls a method with the sizes of the variant as constants: points and outputs across the lines, then along them.
 macro_rules! with_sizes {
     ($tiles:ident.$method:ident($($argument:expr),*)) => {
-        match $tiles.variant {
+        match $tiles.plan.variant {
             Variant::Square2Of3 => with_sizes!(@call $tiles.$method::<4, 2, 4, 2>($($argument),*)),
             Variant::Square4Of3 => with_sizes!(@call $tiles.$method::<6, 4, 6, 4>($($argument),*)),
+            Variant::Square3Of4 => with_sizes!(@call $tiles.$method::<6, 3, 6, 3>($($argument),*)),
             Variant::Square2Of5 => with_sizes!(@call $tiles.$method::<6, 2, 6, 2>($($argument),*)),
             Variant::Line4Of3 => with_sizes!(@call $tiles.$method::<1, 1, 6, 4>($($argument),*)),
-            Variant::Line2Of5 => with_sizes!(@call $tiles.$method::<1, 1, 6, 2>($($argument),*)),
+            Variant::Line3Of4 => with_sizes!(@call $tiles.$method::<1, 1, 6, 3>($($argument),*)),
         }
     };
     (@call $tiles:ident.$method:ident::<$($size:literal),*>($($argument:expr),*)) => {
@@ -48,70 +65,141 @@ macro_rules! with_sizes {
 }
 
 impl<'a> Tiles<'a> {
+    /// Each tensor comes with its channel count. Panics unless the lengths agree.
     pub fn new(
-        variant: Variant,
-        slides: [Slide; 2],
-        input: &'a [f32],
-        inputs: usize,
-        out: SharedOutput<'a, f32>,
-        outputs: usize,
+        plan: &'a Plan,
+        slides: &[Slide; 3],
+        (input, inputs): (&'a [f32], usize),
+        (out, outputs): (&'a mut [f32], usize),
         epilogue: &'a Epilogue<'a>,
     ) -> Self {
-        let counts = [0, 1].map(|axis| count(slides[axis].output, slides[axis].dilation, variant.axes()[axis]));
-        Self { level: simd::level(), variant, slides, counts, input, inputs, out, outputs, epilogue }
+        let [planes, height, width] = *slides;
+        let plane_lens = [height.input * width.input * inputs, height.output * width.output * outputs];
+        let batch = out.len() / (planes.output * plane_lens[1]);
+        assert_eq!(input.len(), batch * planes.input * plane_lens[0]);
+        assert!(!matches!(epilogue.addend, Addend::Values(values) if values.len() < out.len()));
+        assert!(epilogue.bias.is_none_or(|bias| bias.len() >= outputs));
+        let sides = [0, 1].map(|index| {
+            let (axis, algorithm) = (plan.axes[index], plan.variant.axes()[index]);
+            let (input_pitch, output_pitch) =
+                if axis == 1 { (width.input * inputs, width.output * outputs) } else { (inputs, outputs) };
+            let (slide, outputs) = (slides[axis], algorithm.outputs);
+            Side { slide, outputs, tiles: algorithm.tiles(slide.output, slide.dilation), input_pitch, output_pitch }
+        });
+        let count = batch * planes.output * sides[0].tiles * sides[1].tiles;
+        Self {
+            level: simd::level(),
+            count,
+            plan,
+            planes,
+            sides,
+            input,
+            out: SharedOutput::new(out),
+            plane_lens,
+            epilogue,
+        }
     }
 
-    pub fn per_image(&self) -> usize {
-        self.counts[0] * self.counts[1]
-    }
-
-    /// Writes the input channels of tile `index` at each point, `slot_len` apart.
+    /// Writes `channels` of the inputs of `tiles` at each point: a row for each tile, `stride` apart, in slots
+    /// `slot_len` apart.
     ///
     /// # Safety
-    /// The tile must exist, and each slot have room for the channels in whole vectors.
-    pub unsafe fn evaluate(&self, index: usize, to: *mut f32, slot_len: usize) {
-        // SAFETY: by the caller's promise.
-        unsafe { with_sizes!(self.evaluate_with(index, to, slot_len)) }
+    /// The tiles and channels must exist, and each slot have room for the rows and a vector more.
+    pub unsafe fn evaluate(
+        &self,
+        tiles: Range<usize>,
+        channels: Range<usize>,
+        to: *mut f32,
+        stride: usize,
+        slot_len: usize,
+    ) {
+        for (row, place) in self.places(tiles).enumerate() {
+            for (index, &piece) in self.plan.pieces.iter().enumerate() {
+                let to = to.wrapping_add(row * stride + index * channels.len());
+                // SAFETY: by the caller's promise. What a piece spills is overwritten by the next.
+                unsafe { with_sizes!(self.evaluate_piece(place, piece, &channels, to, slot_len)) }
+            }
+        }
     }
 
-    /// Writes `channels` of the outputs of tile `index` from the products at each point, `slot_len` apart.
+    /// Writes `channels` of the outputs of `tiles`, from products laid out as `evaluate` lays out inputs.
     ///
     /// # Safety
-    /// As for `evaluate`, and nothing else may touch the tile's outputs.
-    pub unsafe fn interpolate(&self, index: usize, channels: &Range<usize>, from: *const f32, slot_len: usize) {
-        // SAFETY: by the caller's promise.
-        unsafe { with_sizes!(self.interpolate_with(index, channels, from, slot_len)) }
+    /// As for `evaluate`, and nothing else may touch these outputs.
+    pub unsafe fn interpolate(
+        &self,
+        tiles: Range<usize>,
+        channels: Range<usize>,
+        from: *const f32,
+        stride: usize,
+        slot_len: usize,
+    ) {
+        for (row, place) in self.places(tiles).enumerate() {
+            // SAFETY: by the caller's promise.
+            unsafe { with_sizes!(self.interpolate_tile(place, &channels, from.add(row * stride), slot_len)) }
+        }
     }
 
-    /// The image of a tile, and its first output along each axis.
-    #[inline(always)]
-    fn locate(&self, index: usize, outputs: [usize; 2]) -> (usize, [usize; 2]) {
-        let (line, x) = (index / self.counts[1], index % self.counts[1]);
-        let (image, y) = (line / self.counts[0], line % self.counts[0]);
-        let first = |axis: usize, tile: usize| match self.slides[axis].dilation {
-            1 => tile * outputs[axis],
-            dilation => tile / dilation * dilation * outputs[axis] + tile % dilation,
+    fn places(&self, tiles: Range<usize>) -> impl Iterator<Item = Place> {
+        let [lines, per_line] = self.sides.map(|side| side.tiles);
+        let line = tiles.start / per_line;
+        let first = Place { plane: line / lines, index: [line % lines, tiles.start % per_line] };
+        let next = move |&Place { plane, index: [y, x] }: &Place| {
+            Some(match (x + 1 < per_line, y + 1 < lines) {
+                (true, _) => Place { plane, index: [y, x + 1] },
+                (false, true) => Place { plane, index: [y + 1, 0] },
+                (false, false) => Place { plane: plane + 1, index: [0, 0] },
+            })
         };
-        (image, [first(0, y), first(1, x)])
+        std::iter::successors(Some(first), next).take(tiles.len())
+    }
+
+    /// The first output of a tile along one side.
+    #[inline(always)]
+    fn first_output(&self, place: Place, side: usize) -> usize {
+        let (tile, Side { slide, outputs, .. }) = (place.index[side], self.sides[side]);
+        match slide.dilation {
+            1 => tile * outputs,
+            dilation => tile / dilation * dilation * outputs + tile % dilation,
+        }
+    }
+
+    /// Along one side, the offset of a piece's first input, the step to the next, and which of them exist.
+    #[inline(always)]
+    fn inputs_along<const POINTS: usize>(
+        &self,
+        place: Place,
+        side: usize,
+        tap: usize,
+    ) -> (isize, usize, [bool; POINTS]) {
+        let Side { slide, input_pitch, .. } = self.sides[side];
+        let first = slide.origin(self.first_output(place, side)) + (tap * slide.dilation) as isize;
+        let step = slide.stride * slide.dilation;
+        let exist = std::array::from_fn(|point| ((first + (point * step) as isize) as usize) < slide.input);
+        (first.wrapping_mul(input_pitch as isize), step.wrapping_mul(input_pitch), exist)
     }
 
     #[inline(always)]
-    unsafe fn evaluate_with<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
+    unsafe fn evaluate_piece<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
         &self,
         isa: I,
-        index: usize,
+        place: Place,
+        piece: [usize; 3],
+        channels: &Range<usize>,
         to: *mut f32,
         slot_len: usize,
     ) {
-        let ([height, width], (image, [top, left])) = (self.slides, self.locate(index, [OY, OX]));
-        let (top, left) = (height.origin(top), width.origin(left));
-        let pitch = [height.dilation * width.input * self.inputs, width.dilation * self.inputs];
-        let pixel = ((image * height.input) as isize + top) * width.input as isize + left;
-        let corner = self.input.as_ptr().wrapping_offset(pixel * self.inputs as isize);
-        let rows: [bool; PY] =
-            std::array::from_fn(|y| ((top + (y * height.dilation) as isize) as usize) < height.input);
-        let columns: [bool; PX] =
-            std::array::from_fn(|x| ((left + (x * width.dilation) as isize) as usize) < width.input);
+        let (top, row_step, mut rows) = self.inputs_along::<PY>(place, 0, piece[1]);
+        let (left, column_step, columns) = self.inputs_along::<PX>(place, 1, piece[2]);
+        let mut plane = place.plane;
+        if self.planes != Slide::UNIT {
+            let Slide { input, output, dilation, .. } = self.planes;
+            let position = (self.planes.origin(plane % output) + (piece[0] * dilation) as isize) as usize;
+            (plane, rows) = if position < input { (plane / output * input + position, rows) } else { (0, [false; PY]) };
+        }
+        let corner = self.input.as_ptr().wrapping_add(plane * self.plane_lens[0] + channels.start);
+        let corner = corner.wrapping_offset(top).wrapping_offset(left);
+        let last = corner.wrapping_add((PY - 1) * row_step + (PX - 1) * column_step);
         let is_inside = rows[0] && rows[PY - 1] && columns[0] && columns[PX - 1];
 
         macro_rules! transform {
@@ -119,7 +207,7 @@ impl<'a> Tiles<'a> {
                 let mut half = [[isa.zero(); PY]; PX];
                 for $x in 0..PX {
                     for $y in 0..PY {
-                        let $from = corner.wrapping_add($y * pitch[0] + $x * pitch[1] + $at);
+                        let $from = corner.wrapping_add($y * row_step + $x * column_step + $at);
                         half[$x][$y] = $read;
                     }
                     half[$x] = points::evaluate(isa, half[$x]);
@@ -136,11 +224,13 @@ impl<'a> Tiles<'a> {
                 }
             }};
         }
-        for at in (0..self.inputs).step_by(I::LANES) {
-            let count = I::LANES.min(self.inputs - at);
+        for at in (0..channels.len()).step_by(I::LANES) {
+            let count = I::LANES.min(channels.len() - at);
             // SAFETY: only pixels inside the image are read, and the caller vouches for the slots.
             unsafe {
-                if is_inside && count == I::LANES {
+                // Lanes past the channels are never used, so they may hold anything.
+                if is_inside && (count == I::LANES || last.wrapping_add(at + I::LANES) <= self.input.as_ptr_range().end)
+                {
                     transform!(at, |y, x, from| isa.read(from));
                 } else {
                     transform!(at, |y, x, from| if rows[y] && columns[x] {
@@ -154,19 +244,21 @@ impl<'a> Tiles<'a> {
     }
 
     #[inline(always)]
-    unsafe fn interpolate_with<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
+    unsafe fn interpolate_tile<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
         &self,
         isa: I,
-        index: usize,
+        place: Place,
         channels: &Range<usize>,
         from: *const f32,
         slot_len: usize,
     ) {
-        let ([height, width], (image, [top, left])) = (self.slides, self.locate(index, [OY, OX]));
-        let pitch = [height.dilation * width.output * self.outputs, width.dilation * self.outputs];
-        let corner = ((image * height.output + top) * width.output + left) * self.outputs + channels.start;
-        let rows = (0..OY).take_while(|y| top + y * height.dilation < height.output).count();
-        let columns = (0..OX).take_while(|x| left + x * width.dilation < width.output).count();
+        let [across, along] = self.sides;
+        let (top, left) = (self.first_output(place, 0), self.first_output(place, 1));
+        let pitch = [across.slide.dilation * across.output_pitch, along.slide.dilation * along.output_pitch];
+        let corner =
+            place.plane * self.plane_lens[1] + top * across.output_pitch + left * along.output_pitch + channels.start;
+        let rows = (0..OY).take_while(|y| top + y * across.slide.dilation < across.slide.output).count();
+        let columns = (0..OX).take_while(|x| left + x * along.slide.dilation < along.slide.output).count();
         let out = self.out.as_mut_ptr().wrapping_add(corner);
         let addend = match self.epilogue.addend {
             Addend::None => None,

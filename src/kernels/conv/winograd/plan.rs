@@ -1,0 +1,133 @@
+//! How a convolution maps onto tiles, and whether that is expected to beat direct convolution.
+
+use super::points::Algorithm;
+use crate::kernels::conv::{ExpectedOutput, Filters};
+use crate::kernels::gemm;
+use crate::{pool, simd};
+
+/// The outputs of a tile, and the kernel that it serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::kernels::conv) enum Variant {
+    Square2Of3,
+    Square4Of3,
+    Square3Of4,
+    Square2Of5,
+    Line4Of3,
+    Line3Of4,
+}
+
+impl Variant {
+    pub const ALL: [Self; 6] =
+        [Self::Square2Of3, Self::Square4Of3, Self::Square3Of4, Self::Square2Of5, Self::Line4Of3, Self::Line3Of4];
+
+    /// Across the lines and along them.
+    #[inline]
+    pub(super) fn axes(self) -> [Algorithm; 2] {
+        let sizes = match self {
+            Self::Square2Of3 => [(4, 2); 2],
+            Self::Square4Of3 => [(6, 4); 2],
+            Self::Square3Of4 => [(6, 3); 2],
+            Self::Square2Of5 => [(6, 2); 2],
+            Self::Line4Of3 => [(1, 1), (6, 4)],
+            Self::Line3Of4 => [(1, 1), (6, 3)],
+        };
+        sizes.map(|(points, outputs)| Algorithm { points, outputs })
+    }
+
+    pub(super) fn points(self) -> usize {
+        let [across, along] = self.axes();
+        across.points * along.points
+    }
+}
+
+/// A variant, fitted to some filters.
+///
+/// A kernel that is larger than the variant's, or strided, is the sum of *pieces* that fit it, each with taps one
+/// stride apart. The pieces are transformed separately and lie side by side in the depth of the products.
+#[derive(Clone, Debug)]
+pub(in crate::kernels::conv) struct Plan {
+    pub(super) variant: Variant,
+    /// The axes of the tensor that the variant's two run over: height and width, or swapped for an upright kernel.
+    pub(super) axes: [usize; 2],
+    /// The first tap of each piece, along the depth of the tensor and the variant's two axes.
+    pub(super) pieces: Vec<[usize; 3]>,
+    /// The products at each point. Narrow groups share one, with zeros between them, to fill a vector.
+    pub(super) products: usize,
+}
+
+/// The most pieces that are worth considering; each adds to the rounding error as a channel does.
+const MAX_PIECES: usize = 64;
+
+impl Plan {
+    pub fn new(filters: &Filters<'_>, variant: Variant) -> Option<Self> {
+        let Filters { kernel, strides, dilations, groups, inputs, outputs, .. } = *filters;
+        let axes = if kernel[2] == 1 { [2, 1] } else { [1, 2] };
+        let fits = |axis: usize| strides[axis] == 1 || dilations[axis] == 1;
+        if inputs == 0 || outputs == 0 || !fits(1) || !fits(2) || filters.taps() > 16 * MAX_PIECES {
+            return None;
+        }
+        let [across, along] = [0, 1].map(|index| {
+            let (kernel, stride, span) = (kernel[axes[index]], strides[axes[index]], variant.axes()[index].kernel());
+            (0..kernel).filter(|tap| (tap / stride).is_multiple_of(span)).collect::<Vec<_>>()
+        });
+        let in_plane = || across.iter().flat_map(|&y| along.iter().map(move |&x| (y, x)));
+        let pieces: Vec<_> = (0..kernel[0]).flat_map(|z| in_plane().map(move |(y, x)| [z, y, x])).collect();
+        let fills_one_vector = |shared: usize| shared * inputs.max(outputs) / groups <= simd::level().lanes();
+        let shared = (1..=groups)
+            .take_while(|&shared| fills_one_vector(shared))
+            .filter(|&shared| groups.is_multiple_of(shared))
+            .last();
+        let products = groups / shared.unwrap_or(1);
+        (pieces.len() <= if products == 1 { MAX_PIECES } else { 1 }).then_some(Self { variant, axes, pieces, products })
+    }
+
+    /// The depth and the columns of each product.
+    pub(super) fn product_size(&self, filters: &Filters<'_>) -> (usize, usize) {
+        (self.pieces.len() * filters.inputs / self.products, filters.outputs / self.products)
+    }
+
+    /// The tiles of a typical run.
+    pub(super) fn tiles(&self, filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> usize {
+        let ExpectedOutput { batch, size } = expected.unwrap_or_else(|| guess(filters));
+        let counts = self.axes.iter().zip(self.variant.axes());
+        let counts = counts.map(|(&axis, algorithm)| algorithm.tiles(size[axis], filters.dilations[axis]));
+        counts.fold(batch.saturating_mul(size[0]), usize::saturating_mul)
+    }
+
+    /// The plan that is expected to be fastest, unless direct convolution is.
+    pub fn choose(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Option<Self> {
+        let Filters { inputs, outputs, groups, .. } = *filters;
+        let lanes = simd::level().lanes();
+        let vectors = |channels: usize| channels.div_ceil(lanes) as f32;
+        let (depth, pixels) = (inputs / groups * filters.taps(), expected.unwrap_or_else(|| guess(filters)).pixels());
+        let gathering = 2.0 * groups as f32 * vectors(depth);
+        // Direct convolution is more accurate and smaller, so it wins a close call.
+        let direct = 0.9 * cycles(groups, pixels, (depth, outputs / groups), gathering);
+        let costed = Variant::ALL.into_iter().filter_map(|variant| Self::new(filters, variant)).map(|plan| {
+            let transforms = 3.5 * (plan.pieces.len() as f32 * vectors(inputs) + vectors(outputs));
+            let (points, tiles) = (plan.variant.points(), plan.tiles(filters, expected));
+            (points as f32 * cycles(plan.products, tiles, plan.product_size(filters), transforms), plan)
+        });
+        costed.filter(|(cost, _)| *cost < direct).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, plan)| plan)
+    }
+}
+
+/// Networks halve the side of their images as they double the channels.
+fn guess(filters: &Filters<'_>) -> ExpectedOutput {
+    let side = (4096 / filters.inputs.max(1)).clamp(8, 64);
+    ExpectedOutput { batch: 1, size: if filters.kernel[1] == 1 { [1, 1, side * side] } else { [1, side, side] } }
+}
+
+/// The time for `count` products with the same rows, when each row also takes `overhead` cycles.
+fn cycles(count: usize, rows: usize, (depth, columns): (usize, usize), overhead: f32) -> f32 {
+    /// What arrives from memory in one cycle, for all cores together.
+    const BYTES_PER_CYCLE: f32 = 13.0;
+    /// The share of the shorter of computing and fetching that the longer does not hide.
+    const EXPOSED: f32 = 0.2;
+    let level = simd::level();
+    let vectors = columns.div_ceil(level.lanes());
+    let steps = vectors as f32 * (depth as f32 / 2.0 / gemm::paired_speedup(level, Some(rows), depth, columns) + 2.0);
+    let compute = rows.max(4) as f32 * (count as f32 * steps + overhead) / pool::threads().min(4) as f32;
+    let fetch = count as f32 * (depth * vectors * level.lanes() * size_of::<f32>()) as f32 / BYTES_PER_CYCLE;
+    compute.max(fetch) + EXPOSED * compute.min(fetch)
+}
