@@ -1,13 +1,17 @@
 # Each target sets up what it needs. `make demo` takes only Rust and a C compiler; the others also Python 3.11.
 
 # release, or dev: quick to compile and slow to run.
-PROFILE ?= release
+PROFILE = release
 # The interpreter that the virtual environments are made from.
 PYTHON ?= python3
-# Set this to use an environment of your own, as it is, instead of the ones that are made under build/.
+# A virtual environment of your own, to use as it is instead of the ones that are made under build/.
 ENV ?=
 # Passed on to the benchmark, to pytest or to the conformance runner.
-ARGS ?=
+ARGS =
+# An image classifier and a PGM or PPM picture for the demo, in place of the digits.
+MODEL =
+IMAGE =
+unexport MODEL IMAGE
 
 OUT := $(abspath $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(PROFILE)))
 PACKAGE := $(OUT)/python/glow_onnxifi
@@ -15,15 +19,18 @@ export PYTHONPATH := $(OUT)/python
 export ONNXIFI_LIBRARY := $(OUT)/libonnxifi.so
 
 # For the environments test, bench and lint: what to depend on, and the folder of programs.
-environment = $(if $(ENV),,build/venv-$(1)/installed)
-bin = $(or $(ENV),build/venv-$(1))/bin
+# Shells and CI systems give ENV other meanings, so it counts only if it holds an interpreter.
+OWN_ENV := $(and $(ENV),$(wildcard $(ENV)/bin/python),$(ENV))
+environment = $(if $(OWN_ENV),,build/venv-$(1)/installed)
+bin = $(or $(OWN_ENV),build/venv-$(1))/bin
 
-.PHONY: demo build python test test-rust test-c test-python conformance bench lint
+.PHONY: demo build python test test-rust test-c test-python test-wheel conformance bench lint
 # The steps already use every core, and they share one target directory.
 .NOTPARALLEL:
 
 demo: build
-	@$(MAKE) --no-print-directory -C c-examples demo LIBDIR=$(OUT)
+	@$(MAKE) --no-print-directory -C c-examples demo LIBDIR=$(OUT) \
+		$(if $(MODEL),MODEL="$$(realpath "$(MODEL)")") $(if $(IMAGE),IMAGE="$$(realpath "$(IMAGE)")")
 
 build:
 	cargo build --profile $(PROFILE)
@@ -48,6 +55,12 @@ test-c: python
 
 test-python: python $(call environment,test)
 	$(call bin,test)/python -m pytest $(ARGS)
+
+# The package as users install it, rather than as `make python` lays it out.
+test-wheel: $(call environment,test)
+	rm -rf build/wheel
+	$(call bin,test)/python -m pip install --quiet --no-deps --target build/wheel ./python
+	PYTHONPATH=build/wheel $(call bin,test)/python -m pytest tests/python/test_manual.py
 
 conformance: python $(call environment,test)
 	@$(call bin,test)/python tests/python/conformance.py $(ARGS)
