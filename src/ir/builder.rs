@@ -35,6 +35,8 @@ pub struct Builder {
     constants: HashMap<(DType, Shape, Content), ValueId>,
     alike_nodes: HashMap<(TypeId, Vec<ValueId>), Vec<NodeId>>,
     known_requirements: HashSet<(Dim, Relation, Dim)>,
+    /// The tensors whose elements have been read as sizes.
+    pub(super) read: HashMap<ValueId, Vec<Dim>>,
     requirements_are_final: bool,
 }
 

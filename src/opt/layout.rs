@@ -8,8 +8,8 @@ use std::ops::Range;
 use super::pattern::MAX_DEPTH;
 use super::{Rewriter, Rule};
 use crate::ir::ops::{
-    ArgReduce, Concat, Conv, ConvTranspose, Function, Gather, MatMul, Pad, Pool, Reduce, Reshape, Slice, Softmax, Span,
-    Transpose,
+    ArgReduce, Concat, Conv, ConvTranspose, Function, Gather, MatMul, Pad, Pool, Reduce, Reshape, Resize, Slice,
+    Softmax, Span, Transpose,
 };
 use crate::ir::{Graph, Node, ValueId, View};
 use crate::tensor::{Dim, Dims};
@@ -101,6 +101,9 @@ fn through_axes(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
         g.apply(Softmax { axis: permutation[softmax.axis], ..*softmax }, &inputs)
     } else if let Some(slice) = node.op::<Slice>() {
         g.slice(x, slice.spans.iter().map(|span| Span { axis: permutation[span.axis], ..span.clone() }).collect())
+    } else if let Some(mut resize) = node.op::<Resize>().cloned() {
+        resize.axes.iter_mut().for_each(|resized| resized.axis = permutation[resized.axis]);
+        g.apply(resize, &inputs)
     } else if let Some(pad) = node.op::<Pad>() {
         let pads = Transpose::inverse(&permutation).into_iter().map(|axis| pad.pads[axis].clone()).collect();
         g.apply(Pad { mode: pad.mode, pads }, &inputs)

@@ -78,6 +78,15 @@ impl Number {
             (DType::BF16, _) => bytes.copy_from_slice(&bf16::from_f64(self.to_f64()).to_le_bytes()),
             (DType::Bool, _) => bytes[0] = (self.to_f64() != 0.0).into(),
             _ if let Some(format) = Format::of(dtype) => bytes[0] = format.encode(self.to_f64(), overflow),
+            // ONNX leaves a float beyond an integer type undefined. NumPy's sub-byte types make it zero.
+            (_, Self::Float(value))
+                if dtype.bits() < 8
+                    && dtype
+                        .integer_range()
+                        .is_some_and(|(least, greatest)| !(least..=greatest).contains(&(value as i128))) =>
+            {
+                bytes[0] = 0;
+            }
             _ => {
                 let (value, unused) = (self.to_i128() << (128 - dtype.bits()), 128 - dtype.bits());
                 let wrapped =

@@ -141,7 +141,7 @@ impl Resize {
             Alignment::HalfPixel | Alignment::PytorchHalfPixel => unscale(at + 0.5) - 0.5,
             Alignment::HalfPixelSymmetric => size / 2.0 * (1.0 - len / unrounded_len) + unscale(at + 0.5) - 0.5,
             Alignment::TfHalfPixel => unscale(at + 0.5),
-            Alignment::AlignCorners => at * (size - 1.0) / (unrounded_len - 1.0),
+            Alignment::AlignCorners => at * (size - 1.0) / (len - 1.0),
             Alignment::Asymmetric => unscale(at),
             Alignment::Crop { .. } if len <= 1.0 => (start + end) / 2.0 * (size - 1.0),
             Alignment::Crop { .. } => start * (size - 1.0) + at * (end - start) * (size - 1.0) / (len - 1.0),

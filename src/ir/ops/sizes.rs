@@ -1,9 +1,15 @@
 //! The two ways between symbolic sizes and tensors, and counting.
 
+use super::Binary;
 use crate::error::Result;
-use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId, ravel, unravel};
+use crate::ir::{Builder, Evaluation, Inference, Node, Operator, ValueId, ravel, unravel};
 use crate::tensor::{Bindings, DType, Dim, Dims, Number, Shape, Symbol, Tensor, Type, Value};
 use crate::{check, error};
+
+/// The longest list whose elements may become symbols.
+const MAX_SYMBOLS: usize = 1 << 12;
+/// How many nodes back a list that depends on data is searched for known sizes.
+const MAX_TRACED_DEPTH: usize = 16;
 
 /// A small tensor whose elements are symbolic sizes. The builder computes on these at load time, so chains of Shape,
 /// Gather, Concat and Reshape leave no work for a run.
@@ -65,6 +71,8 @@ impl Operator for ReadSizes {
 
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
         for (&symbol, value) in self.symbols.iter().zip(cx.tensor(0)?.ints()?) {
+            let (least, greatest) = Dim::from(symbol).bounds();
+            check!((least..=greatest).contains(&value), MismatchingShape, "these inputs give a size of {value}")?;
             cx.bindings.bind(symbol, value);
         }
         Ok(Vec::new())
@@ -121,22 +129,9 @@ impl Builder {
     }
 
     /// The elements of an integer tensor of fixed length as symbolic values. Those that depend on data become new
-    /// symbols of either sign.
+    /// symbols of either sign, once for each tensor.
     pub fn read_sizes(&mut self, value: ValueId) -> Result<Dims> {
-        const MAX_SYMBOLS: usize = 1 << 12;
-        if let Some(tensor) = self.as_constant(value) {
-            return Ok(tensor.ints()?.into_iter().map(Dim::from).collect());
-        }
-        if let Some(sizes) = self.as_sizes(value) {
-            return Ok(sizes.values);
-        }
-        let ty = self.tensor_type(value)?;
-        let count = ty.count().as_usize().filter(|&count| count <= MAX_SYMBOLS);
-        let count =
-            count.ok_or_else(|| error!(UnsupportedShape, "expected a short list of fixed length, found {ty}"))?;
-        let symbols: Vec<Symbol> = (0..count).map(|_| self.new_integer()).collect();
-        self.add_node(std::sync::Arc::new(ReadSizes { symbols: symbols.clone() }), &[value])?;
-        Ok(symbols.into_iter().map(Dim::from).collect())
+        self.trace_sizes(value, MAX_TRACED_DEPTH)
     }
 
     /// Like [`Self::read_sizes`], for a tensor of one element.
@@ -144,6 +139,64 @@ impl Builder {
         let sizes = self.read_sizes(value)?;
         check!(sizes.len() == 1, InvalidModel, "{subject}: expected one integer, found {}", self.ty(value))?;
         Ok(sizes[0].clone())
+    }
+
+    /// Plain symbols for sizes whose expressions would burden all that follows. A run fails if one is negative.
+    pub fn name_sizes(&mut self, values: &[Dim]) -> Result<Dims> {
+        let list = self.sizes(Sizes::list(values))?;
+        self.bind_elements(list, values.len(), Self::new_size)
+    }
+
+    fn trace_sizes(&mut self, value: ValueId, depth: usize) -> Result<Dims> {
+        if let Some(tensor) = self.as_constant(value) {
+            check!(tensor.len() <= MAX_SYMBOLS, InvalidModel, "expected a short list, found {}", self.ty(value))?;
+            return Ok(tensor.ints()?.into_iter().map(Dim::from).collect());
+        }
+        if let Some(known) = self.as_sizes(value).map(|sizes| sizes.values).or_else(|| self.read.get(&value).cloned()) {
+            return Ok(known);
+        }
+        let ty = self.tensor_type(value)?;
+        let count = ty.count().as_usize().filter(|&count| count <= MAX_SYMBOLS);
+        let count =
+            count.ok_or_else(|| error!(UnsupportedShape, "expected a short list of fixed length, found {ty}"))?;
+        let sizes = match self.trace_producer(value, depth)? {
+            Some(sizes) => sizes,
+            None => self.bind_elements(value, count, Self::new_integer)?,
+        };
+        self.read.insert(value, sizes.clone());
+        Ok(sizes)
+    }
+
+    /// Reads the operands of the node that makes `value` instead. In a list that mixes data with known sizes, the
+    /// known ones then stay known, and two lists that are made from one number share its symbol.
+    fn trace_producer(&mut self, value: ValueId, depth: usize) -> Result<Option<Dims>> {
+        let is_short_list = |value: &ValueId| {
+            let ty = self.tensor_type(*value).ok().filter(|ty| ty.dtype == DType::I64);
+            ty.and_then(|ty| ty.count().as_usize()).is_some_and(|count| count <= Sizes::MAX_LEN)
+        };
+        let is_transparent = |node: &&Node| {
+            let is_arithmetic = matches!(node.op::<Binary>(), Some(Binary::Add | Binary::Sub | Binary::Mul));
+            let is_fixed_move = node.op.moved_inputs() > 0
+                && node.inputs.iter().skip(node.op.moved_inputs()).all(|&index| self.as_constant(index).is_some());
+            depth > 0 && (is_arithmetic || is_fixed_move) && node.inputs.iter().chain([&value]).all(is_short_list)
+        };
+        let Some(node) = self.producer(value).filter(is_transparent).cloned() else { return Ok(None) };
+        let mut operands = Vec::new();
+        for &input in &node.inputs {
+            let shape = self.tensor_type(input)?.fixed_shape().unwrap_or_default();
+            let values = self.trace_sizes(input, depth - 1)?;
+            operands.push(self.sizes(Sizes { dtype: DType::I64, shape, values })?);
+        }
+        let folded = self.add_node(node.op, &operands)?[0];
+        Ok(self.as_sizes(folded).map(|sizes| sizes.values))
+    }
+
+    fn bind_elements(&mut self, list: ValueId, count: usize, new_symbol: fn(&mut Self) -> Symbol) -> Result<Dims> {
+        let symbols: Vec<Symbol> = (0..count).map(|_| new_symbol(self)).collect();
+        if count > 0 {
+            self.add_node(std::sync::Arc::new(ReadSizes { symbols: symbols.clone() }), &[list])?;
+        }
+        Ok(symbols.into_iter().map(Dim::from).collect())
     }
 
     pub fn iota(&mut self, dtype: DType, len: Dim) -> Result<ValueId> {

@@ -1,10 +1,12 @@
 //! Layers that both model formats have, composed of core operators. Nothing here knows a protobuf type.
 
+mod einsum;
 mod linear;
 mod normalization;
 mod precision;
 mod shaping;
 
+pub use einsum::einsum;
 pub use linear::{Gemm, gemm};
 pub use normalization::{Lrn, along_axis, batch_norm, group_norm, lrn};
 pub use precision::{computing_type, widened};

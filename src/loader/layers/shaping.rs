@@ -65,7 +65,7 @@ pub fn reshape(b: &mut Builder, x: ValueId, target: Target<'_>) -> Result<ValueI
         b.require("a size to reshape to", size, Relation::AtLeast, &Dim::from(-1))?;
         // A size that is computed from other sizes is 0 only for an empty tensor, and then 0 is what its author
         // meant. Only a constant or a number read from data asks for a copy.
-        let may_copy = target.zero_copies && (size.as_fixed().is_some() || size.bounds().0 == i64::MIN);
+        let may_copy = target.zero_copies && (size.as_fixed().is_some() || is_data(size));
         sizes.push(match old.dims.get(axis).filter(|_| may_copy) {
             Some(old) => size + size.equals(&Dim::ZERO) * old,
             None => size.clone(),
@@ -74,17 +74,30 @@ pub fn reshape(b: &mut Builder, x: ValueId, target: Target<'_>) -> Result<ValueI
 
     let open: Vec<usize> = (0..sizes.len()).filter(|&axis| sizes[axis].as_fixed() == Some(-1)).collect();
     check!(open.len() <= 1, InvalidModel, "expected at most one size of -1, found {:?}", target.sizes)?;
+    let from_data: Vec<usize> = (0..sizes.len()).filter(|&axis| is_data(&target.sizes[axis])).collect();
+    if !from_data.is_empty() {
+        // Any of these may turn out to be the -1.
+        let magnitudes = from_data.iter().map(|&axis| sizes[axis].at_least(-&sizes[axis]).at_least(0));
+        let magnitudes = b.name_sizes(&magnitudes.collect::<Dims>())?;
+        from_data.iter().zip(magnitudes).for_each(|(&axis, magnitude)| sizes[axis] = magnitude);
+        if open.is_empty() {
+            let rest = quotient(old.dims.clone(), sizes.clone());
+            let resolved = from_data.iter().map(|&axis| target.sizes[axis].if_negative(&rest, &sizes[axis]));
+            let resolved = b.name_sizes(&resolved.collect::<Dims>())?;
+            from_data.iter().zip(resolved).for_each(|(&axis, size)| sizes[axis] = size);
+        }
+    }
     if let [open] = open[..] {
-        let others: Dims =
-            sizes.iter().enumerate().filter(|(axis, _)| *axis != open).map(|(_, size)| size.clone()).collect();
+        let others = [&sizes[..open], &sizes[open + 1..]].concat();
         check!(!others.contains(&Dim::ZERO), InvalidModel, "-1 is ambiguous beside 0 in {:?}", target.sizes)?;
         sizes[open] = quotient(old.dims, others);
-    } else if sizes.iter().any(|size| size.bounds().0 == i64::MIN) {
-        let known: Dim = sizes.iter().map(|size| size.at_least(-size)).product();
-        let rest = old.count().floor_div(known.at_least(1));
-        sizes = sizes.iter().map(|size| size.at_least(0) - size.at_most(0) * &rest).collect();
     }
     b.reshape(x, &sizes)
+}
+
+/// Whether a value was read from a tensor, so that nothing is known about it.
+fn is_data(value: &Dim) -> bool {
+    value.as_fixed().is_none() && value.bounds().0 == i64::MIN
 }
 
 /// The product of `factors` over that of `divisors`. Cancelling first keeps it short, and defined for empty tensors.
@@ -120,7 +133,7 @@ pub fn slice(b: &mut Builder, x: ValueId, bounds: &[Bounds]) -> Result<ValueId> 
         let limit = Symbol::MAX_SIZE + 1;
         let step = (*step).clamp(-limit, limit);
         let place = |bound: &Dim, least: i64, greatest: &Dim| {
-            let is_unbounded = bound.as_fixed().is_some() || bound.bounds().0 == i64::MIN;
+            let is_unbounded = bound.as_fixed().is_some() || is_data(bound);
             let bound = if is_unbounded { bound.at_least(-limit).at_most(limit) } else { bound.clone() };
             bound.if_negative(&(&bound + &size).at_least(least).at_most(greatest), &bound.at_most(greatest))
         };

@@ -9,7 +9,7 @@ use super::frame::{Attempt, Frame, Scope};
 use super::order::{self, given_names, outer_names, output_names, schedule};
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
 use super::types::{Declared, Size};
-use super::{rules, tensors};
+use super::{rules, tensors, tied_weights};
 use crate::error::{Context, Error, Result};
 use crate::ir::ops::Sizes;
 use crate::ir::{Builder, Metadata, Port, Signature};
@@ -70,6 +70,7 @@ impl Document {
         document.check_operators()?;
         document.take_weights(weights, options.dialect)?;
         document.read_inputs()?;
+        tied_weights::bypass_transposes(&mut document.graph.node, &document.weights);
         Ok(document)
     }
 

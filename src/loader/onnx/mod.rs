@@ -24,6 +24,7 @@ pub(super) mod proto;
 mod rules;
 mod subgraph;
 mod tensors;
+mod tied_weights;
 mod types;
 
 use bytes::Bytes;

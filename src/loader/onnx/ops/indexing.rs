@@ -57,11 +57,16 @@ fn scatter<T: Operator>(n: &Node<'_>, b: &mut Builder, op: impl Fn(Option<Binary
         let inputs = [operand(b, data)?, indices, operand(b, updates)?];
         b.apply(op(Some(Binary::Add)), &inputs)
     };
-    let totals = sum(&|b, x| b.cast(x, wide))?;
+    let mut totals = sum(&|b, x| b.cast(x, wide))?;
     let counts = sum(&|b, x| {
         let dims = b.dims(x).to_vec();
         b.full(wide, &dims, 1.0)
     })?;
+    if dtype.is_integer() {
+        // Integer means round down, where division would round toward zero.
+        let remainders = b.binary(Binary::Mod, totals, counts)?;
+        totals = b.sub(totals, remainders)?;
+    }
     let means = b.div(totals, counts)?;
     Ok(vec![b.cast(means, dtype)?])
 }

@@ -4,17 +4,31 @@ use super::window::{Padding, explicit_window, kernel_of, per_axis, spatial_sizes
 use super::{Node, Outputs, Rule};
 use crate::check;
 use crate::error::Result;
-use crate::ir::ops::{Conv, ConvTranspose, Epilogue};
+use crate::ir::ops::{Conv, ConvTranspose, Determinant, Epilogue};
 use crate::ir::{Builder, ValueId};
 use crate::loader::layers::{self, Gemm};
+use crate::loader::onnx::tied_weights::TRANSPOSED;
 use crate::tensor::Dim;
 
 pub(super) const RULES: &[Rule] = &[
     Rule::new("Conv", 1, conv),
     Rule::new("ConvTranspose", 1, conv_transpose),
+    Rule::new("Det", 11, |n, b| Ok(vec![b.apply(Determinant, &[n.input(0)?])?])),
+    Rule::new("Einsum", 12, |n, b| {
+        Ok(vec![layers::einsum(b, &n.required::<String>("equation")?, &n.inputs_from(0)?)?])
+    }),
     Rule::new("Gemm", 1, gemm),
-    Rule::new("MatMul", 1, |n, b| Ok(vec![b.matmul(n.input(0)?, n.input(1)?)?])),
+    Rule::new("MatMul", 1, matmul),
 ];
+
+fn matmul(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+    let [left, right] = n.inputs()?;
+    if n.attr_or(TRANSPOSED, false)? {
+        let plain = Gemm { alpha: 1.0, beta: 0.0, transpose_a: false, transpose_b: true };
+        return Ok(vec![layers::gemm(b, left, right, None, plain)?]);
+    }
+    Ok(vec![b.matmul(left, right)?])
+}
 
 fn gemm(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let [left, right] = n.inputs()?;

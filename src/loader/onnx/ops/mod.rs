@@ -5,8 +5,10 @@ mod arithmetic;
 mod cast;
 mod control;
 mod creation;
+mod detection;
 mod indexing;
 mod linear;
+mod loss;
 mod movement;
 mod normalization;
 mod pooling;
@@ -14,6 +16,7 @@ mod random;
 mod recurrent;
 mod reduction;
 mod resize;
+mod sampling;
 mod sequence;
 mod signal;
 mod text;
@@ -26,6 +29,9 @@ use super::rules::{Outputs, Rule};
 pub const FAMILIES: &[(&str, &[Rule])] = &[
     // One family a line.
     ("", activation::RULES),
+    ("", detection::RULES),
+    ("", loss::RULES),
+    ("", sampling::RULES),
     ("", arithmetic::RULES),
     ("", cast::RULES),
     ("", creation::RULES),

@@ -193,7 +193,16 @@ fn pad(
             let zero = b.constant(Tensor::zeros(b.dtype(x), &[])?);
             b.pad(x, pads, zero)?
         }
-        _ => b.apply(Pad { mode, pads }, &[x])?,
+        _ => {
+            // The border repeats what remains after cropping.
+            let mut kept = x;
+            for (axis, (before, after)) in pads.iter_mut().enumerate() {
+                let len = &b.dims(x)[axis] + before.at_most(0) + after.at_most(0);
+                kept = b.narrow(kept, axis, -before.at_most(0), len)?;
+                (*before, *after) = (before.at_least(0), after.at_least(0));
+            }
+            b.apply(Pad { mode, pads }, &[kept])?
+        }
     }])
 }
 

@@ -3,7 +3,7 @@
 use super::{Node, Outputs, Rule};
 use crate::check;
 use crate::error::Result;
-use crate::ir::ops::{Binary, LayerNorm, Reduction, Unary};
+use crate::ir::ops::{Binary, Distribution, LayerNorm, Random, Reduction, Unary};
 use crate::ir::{Builder, ValueId};
 use crate::loader::layers::{self, Lrn, along_axis, computing_type, widened};
 use crate::tensor::{DType, Dim};
@@ -61,19 +61,29 @@ fn batch_norm(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
 }
 
 fn dropout(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
-    let x = n.input(0)?;
-    ["ratio", "is_test", "seed"].into_iter().for_each(|name| n.ignore(name));
-    if let (ratio, Some(training)) = (n.optional(1), n.optional(2)) {
-        let is_on = |value, subject| {
-            Ok::<_, crate::error::Error>(n.constant(b, value, subject)?.floats()?.iter().any(|&x| x != 0.0))
-        };
-        let drops =
-            is_on(training, "the training mode")? && ratio.map_or(Ok(true), |ratio| is_on(ratio, "the ratio"))?;
-        check!(!drops, UnsupportedAttribute, "training mode is not supported")?;
-    }
-    let dims = b.dims(x).to_vec();
-    let mask = n.wants(1).then(|| b.full(if n.opset() < 10 { b.dtype(x) } else { DType::Bool }, &dims, 1.0));
-    Ok([x].into_iter().chain(mask.transpose()?).collect())
+    let (x, ratio, seed) = (n.input(0)?, n.optional(1), n.attr::<i64>("seed")?);
+    // Before opset 12, the runtime decides whether it trains.
+    ["ratio", "is_test"].into_iter().for_each(|name| n.ignore(name));
+    let (dtype, dims) = (b.dtype(x), b.dims(x).to_vec());
+    let Some(is_training) = n.optional(2).filter(|&flag| b.as_scalar(flag) != Some(0.0)) else {
+        let mask = n.wants(1).then(|| b.full(if n.opset() < 10 { dtype } else { DType::Bool }, &dims, 1.0));
+        return Ok([x].into_iter().chain(mask.transpose()?).collect());
+    };
+
+    let wide = computing_type(dtype);
+    let ratio = match ratio {
+        Some(ratio) => b.reshape(ratio, &[]).and_then(|ratio| b.cast(ratio, wide))?,
+        None => b.scalar(wide, 0.5)?,
+    };
+    let (is_training, zero, one) = (b.reshape(is_training, &[])?, b.scalar(wide, 0.0)?, b.scalar(wide, 1.0)?);
+    let ratio = b.select(is_training, ratio, zero)?;
+    let draws = b.apply(Random::new(Distribution::Uniform, wide, dims, seed.map(i64::cast_unsigned)), &[])?;
+    let (is_kept, kept_share) = (b.binary(Binary::LessOrEqual, ratio, draws)?, b.sub(one, ratio)?);
+    let y = widened(b, x, |b, x| {
+        let scaled = b.div(x, kept_share)?;
+        b.select(is_kept, scaled, zero)
+    })?;
+    Ok(vec![y, is_kept])
 }
 
 /// Multiplies and adds lists that run along axis 1.

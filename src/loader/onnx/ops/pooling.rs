@@ -35,7 +35,15 @@ fn apply(b: &mut Builder, pool: Pool, x: ValueId) -> Result<ValueId> {
 
 fn average_pool(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let kind = if n.attr_or("count_include_pad", false)? { PoolKind::AverageWithPads } else { PoolKind::Average };
-    Ok(vec![apply(b, pool_of(n, b, n.input(0)?, kind)?, n.input(0)?)?])
+    let x = n.input(0)?;
+    let mut pool = pool_of(n, b, x, kind)?;
+    // The specification leaves open whether the overhang of `ceil_mode` counts as padding. PyTorch, which has no
+    // dilated pools, leaves it out. ONNX's suite counts it in its dilated pools.
+    if kind == PoolKind::AverageWithPads && pool.ceil_mode && pool.window.dilations.iter().any(|&dilation| dilation > 1)
+    {
+        pool = pad_overhang(b, pool, x)?;
+    }
+    Ok(vec![apply(b, pool, x)?])
 }
 
 fn max_pool(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
@@ -56,15 +64,19 @@ fn pool_globally(b: &mut Builder, x: ValueId, reduction: Reduction) -> Result<Va
     b.channels_first(y)
 }
 
-fn sum_pool(n: &Node<'_>, b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    let mut pool = pool_of(n, b, x, PoolKind::AverageWithPads)?;
-    // With pads under all that the last window overhangs, every mean has the same divisor.
+/// Puts pads under all that the last window overhangs, so that every mean has the same divisor.
+fn pad_overhang(b: &mut Builder, mut pool: Pool, x: ValueId) -> Result<Pool> {
     let trial = apply(b, pool.clone(), x)?;
     for (axis, (size, count)) in b.dims(x)[2..].iter().zip(&b.dims(trial)[2..]).enumerate() {
         let reach = (count - 1) * pool.window.strides[axis] + pool.window.extent(axis);
         let (before, after) = &mut pool.window.pads[axis];
         *after = after.at_least(reach - size - &*before);
     }
+    Ok(pool)
+}
+
+fn sum_pool(n: &Node<'_>, b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let pool = pad_overhang(b, pool_of(n, b, x, PoolKind::AverageWithPads)?, x)?;
     let taps = pool.window.taps();
     let means = apply(b, pool, x)?;
     b.with_scalar(Binary::Mul, means, taps as f64)

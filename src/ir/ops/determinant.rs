@@ -1,0 +1,51 @@
+//! The determinant.
+
+use crate::check;
+use crate::error::Result;
+use crate::ir::{Evaluation, Inference, Operator};
+use crate::tensor::{Dim, Number, Type, Value};
+
+/// `[..., M, M]` gives `[...]`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Determinant;
+
+/// Gaussian elimination with partial pivoting, in place.
+fn eliminate(matrix: &mut [f64], size: usize) -> f64 {
+    let mut product = 1.0;
+    for step in 0..size {
+        let magnitude = |row: &usize| matrix[row * size + step].abs();
+        let best = (step..size).max_by(|a, b| magnitude(a).total_cmp(&magnitude(b))).unwrap_or(step);
+        (step..size).for_each(|column| matrix.swap(step * size + column, best * size + column));
+        let (done, below) = matrix.split_at_mut((step + 1) * size);
+        let pivot_row = &done[step * size + step..];
+        if pivot_row[0] == 0.0 {
+            return 0.0;
+        }
+        product *= if best == step { pivot_row[0] } else { -pivot_row[0] };
+        for row in below.chunks_exact_mut(size) {
+            let factor = row[step] / pivot_row[0];
+            row[step..].iter_mut().zip(pivot_row).for_each(|(element, above)| *element -= factor * above);
+        }
+    }
+    product
+}
+
+impl Operator for Determinant {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        let x = cx.float(0)?;
+        check!(x.rank() >= 2, InvalidModel, "expected matrices, found {x}")?;
+        let (batch, matrix) = x.dims.split_at(x.rank() - 2);
+        cx.unify("the column count of a square matrix", &matrix[1], &matrix[0])?;
+        cx.one(x.dtype, batch.to_vec())
+    }
+
+    fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
+        let (mut elements, shape) = (cx.tensor(0)?.floats()?, cx.tensor(0)?.shape());
+        let size = shape[shape.len() - 1];
+        cx.compute(|index| Ok(Number::Float(eliminate(&mut elements[index * size * size..][..size * size], size))))
+    }
+
+    fn work(&self, inputs: &[&Type], _: &[&Type]) -> Dim {
+        inputs[0].dims().iter().chain(inputs[0].dims().last()).product()
+    }
+}

@@ -1,0 +1,179 @@
+//! Operators that read or write images at computed positions.
+
+use super::linear::finish_convolution;
+use super::window::{explicit_window, kernel_of, spatial_sizes};
+use super::{Node, Outputs, Rule};
+use crate::check;
+use crate::error::Result;
+use crate::ir::ops::{Binary, Filter, GridSample, GridUnits, Rounding, ScatterND, Sizes, Span, Surround, Window};
+use crate::ir::{Builder, Relation, ValueId};
+use crate::loader::layers::computing_type;
+use crate::tensor::{DType, Dim, Dims};
+
+pub(super) const RULES: &[Rule] = &[
+    Rule::new("AffineGrid", 20, affine_grid),
+    Rule::new("Col2Im", 18, columns_to_image),
+    Rule::new("DeformConv", 19, deformable_conv),
+    Rule::new("GridSample", 16, grid_sample),
+];
+
+fn grid_sample(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+    let (linear, cubic) = (Filter::Linear, Filter::Cubic { a: -0.75 });
+    let filters = [
+        ("linear", linear),
+        ("bilinear", linear),
+        ("nearest", Filter::Nearest(Rounding::HalfUp)),
+        ("cubic", cubic),
+        ("bicubic", cubic),
+    ];
+    let surrounds = [("zeros", Surround::Zeros), ("border", Surround::Border), ("reflection", Surround::Reflection)];
+    let op = GridSample {
+        filter: n.choice("mode", &filters)?,
+        units: if n.attr_or("align_corners", false)? { GridUnits::Centres } else { GridUnits::Edges },
+        surround: n.choice("padding_mode", &surrounds)?,
+    };
+    let [x, grid] = n.inputs()?;
+    check!(b.rank(x) == b.rank(grid), InvalidModel, "expected a grid of rank {}, found {}", b.rank(x), b.ty(grid))?;
+    let x = b.channels_last(x)?;
+    let y = b.apply(op, &[x, grid])?;
+    Ok(vec![b.channels_first(y)?])
+}
+
+/// `step * i` at position `i` along `axis` of `dims`. The other axes have size 1.
+fn ramp(b: &mut Builder, dtype: DType, dims: &[Dim], axis: usize, step: usize) -> Result<ValueId> {
+    let mut shape = vec![Dim::ONE; dims.len()];
+    shape[axis] = dims[axis].clone();
+    let positions = b.iota(dtype, dims[axis].clone())?;
+    let positions = b.with_scalar(Binary::Mul, positions, step as f64)?;
+    b.reshape(positions, &shape)
+}
+
+/// Stretches `parts` to `dims` and joins them along a new last axis.
+fn stack(b: &mut Builder, parts: &[ValueId], dims: &[Dim]) -> Result<ValueId> {
+    let column = |&part: &ValueId| b.broadcast(part, dims).and_then(|part| b.unsqueeze(part, &[dims.len()]));
+    let columns = parts.iter().map(column).collect::<Result<Vec<_>>>()?;
+    b.concat(&columns, dims.len())
+}
+
+fn affine_grid(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+    let (theta, shape, on_centres) = (n.input(0)?, n.extents(b, n.input(1)?)?, n.attr_or("align_corners", false)?);
+    check!(matches!(shape.len(), 4 | 5), InvalidModel, "expected 4 or 5 sizes, found {}", shape.len())?;
+    let (sizes, dtype) = (&shape[2..], b.dtype(theta));
+    let expected = [shape[0].clone(), sizes.len().into(), (sizes.len() + 1).into()];
+    b.infer(&[theta], |cx| cx.same_shape("the shape of theta", &cx.float(0)?.dims, &expected))?;
+
+    let wide = computing_type(dtype);
+    let mut coordinates = Vec::new();
+    for (axis, size) in sizes.iter().enumerate().rev() {
+        let span = if on_centres { (size - 1).at_least(1) } else { size.clone() };
+        let (last, span) = (b.sizes(Sizes::scalar(wide, size - 1))?, b.sizes(Sizes::scalar(wide, span))?);
+        let doubled = ramp(b, wide, sizes, axis, 2)?;
+        let centred = b.sub(doubled, last)?;
+        coordinates.push(b.div(centred, span)?);
+    }
+    coordinates.push(b.scalar(wide, 1.0)?);
+    let points = stack(b, &coordinates, sizes)?;
+    let (points, theta) = (b.reshape(points, &[sizes.iter().product(), expected[2].clone()])?, b.cast(theta, wide)?);
+    let grid = b.matmul_transposed(points, theta)?;
+    let grid = b.reshape(grid, &[&shape[..1], sizes, &expected[1..2]].concat())?;
+    Ok(vec![b.cast(grid, dtype)?])
+}
+
+/// The sizes `[kernel..., stops...]` of a window's taps at all its stops, and for each spatial axis the coordinate of
+/// those taps in the padded image. `kernel` overrides the window's own, so that it may be symbolic.
+fn tap_coordinates(
+    b: &mut Builder,
+    dtype: DType,
+    window: &Window,
+    kernel: &[Dim],
+    sizes: &[Dim],
+) -> Result<(Dims, Vec<ValueId>)> {
+    let mut dims = kernel.to_vec();
+    for (axis, (before, after)) in window.pads.iter().enumerate() {
+        let (padded, extent) = (&sizes[axis] + before + after, (&kernel[axis] - 1) * window.dilations[axis] + 1);
+        b.require("a kernel size", &kernel[axis], Relation::AtLeast, &Dim::ONE)?;
+        b.require("the padded image's size", &padded, Relation::AtLeast, &extent)?;
+        dims.push((padded - extent).floor_div(window.strides[axis]) + 1);
+    }
+    let coordinate = |axis: usize| {
+        let within = ramp(b, dtype, &dims, axis, window.dilations[axis])?;
+        let origin = ramp(b, dtype, &dims, kernel.len() + axis, window.strides[axis])?;
+        b.add(within, origin)
+    };
+    let coordinates = (0..kernel.len()).map(coordinate).collect::<Result<_>>()?;
+    Ok((dims, coordinates))
+}
+
+fn columns_to_image(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+    let (x, sizes, kernel) = (n.input(0)?, n.extents(b, n.input(1)?)?, n.extents(b, n.input(2)?)?);
+    let rank = sizes.len();
+    check!(b.rank(x) == 3, InvalidModel, "expected columns of rank 3, found {}", b.ty(x))?;
+    check!(rank > 0 && kernel.len() == rank, InvalidModel, "expected a block over {rank} axes, found {kernel:?}")?;
+    let window = explicit_window(n, vec![1; rank])?;
+    let (tap_dims, coordinates) = tap_coordinates(b, DType::I64, &window, &kernel, &sizes)?;
+    let places = stack(b, &coordinates, &tap_dims)?;
+    b.require("the number of blocks", &b.dims(x)[2].clone(), Relation::Equal, &tap_dims[rank..].iter().product())?;
+
+    // With the batch and channels last, each tap adds one whole row.
+    let planes = [b.dims(x)[0].clone(), b.dims(x)[1].floor_div(kernel.iter().product::<Dim>())];
+    let rotated = |by: usize, rank: usize| (0..rank).map(|axis| (axis + by) % rank).collect::<Vec<_>>();
+    let updates = b.reshape(x, &[&planes[..], &tap_dims].concat())?;
+    let updates = b.transpose(updates, &rotated(2, 2 * rank + 2))?;
+    let padded = sizes.iter().zip(&window.pads).map(|(size, (before, after))| size + before + after);
+    let zeros = b.full(b.dtype(x), &padded.chain(planes).collect::<Dims>(), 0.0)?;
+    let image = b.apply(ScatterND { combine: Some(Binary::Add) }, &[zeros, places, updates])?;
+    let inside = sizes.into_iter().zip(window.pads).enumerate();
+    let image = b.slice(image, inside.map(|(axis, (len, (start, _)))| Span { axis, start, step: 1, len }).collect())?;
+    Ok(vec![b.transpose(image, &rotated(rank, rank + 2))?])
+}
+
+/// Samples every tap at its own offset, then multiplies by the weights.
+fn deformable_conv(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+    let [x, weights, offsets] = n.inputs()?;
+    let (sizes, window) = (spatial_sizes(b, x)?, explicit_window(n, kernel_of(n, b, weights)?)?);
+    let (groups, offset_groups) = (n.attr_or("group", 1usize)?, n.attr_or("offset_group", 1usize)?);
+    check!(groups > 0 && offset_groups > 0, InvalidModel, "expected at least one group")?;
+    let (rank, kernel): (_, Dims) = (sizes.len(), window.kernel.iter().map(|&size| size.into()).collect());
+    check!(
+        kernel.len() == rank && b.rank(weights) == rank + 2,
+        InvalidModel,
+        "weights {} do not fit {}",
+        b.ty(weights),
+        b.ty(x)
+    )?;
+    let (batch, channels, filters) = (b.dims(x)[0].clone(), b.dims(x)[1].clone(), b.dims(weights)[0].clone());
+    let (images, wide) = (&batch * offset_groups, computing_type(b.dtype(x)));
+
+    let (tap_dims, mut coordinates) = tap_coordinates(b, wide, &window, &kernel, &sizes)?;
+    let (taps, stops): (Dim, Dim) = (kernel.iter().product(), tap_dims[rank..].iter().product());
+    for (coordinate, (before, _)) in coordinates.iter_mut().zip(&window.pads) {
+        let before = b.sizes(Sizes::scalar(wide, before.clone()))?;
+        *coordinate = b.sub(*coordinate, before)?;
+    }
+    let regular = stack(b, &coordinates, &tap_dims)?;
+    let regular = b.reshape(regular, &[taps.clone(), stops.clone(), rank.into()])?;
+    let expected = [&[batch.clone(), &taps * offset_groups * rank], &tap_dims[rank..]].concat();
+    b.infer(&[offsets], |cx| cx.same_shape("the shape of the offsets", &cx.float(0)?.dims, &expected))?;
+    let offsets = b.reshape(offsets, &[images.clone(), taps.clone(), rank.into(), stops.clone()])?;
+    let offsets = b.move_axis(offsets, 2, 3).and_then(|offsets| b.cast(offsets, wide))?;
+    let grid = b.add(offsets, regular)?;
+    let grid = b.slice(grid, vec![Span { axis: 3, start: (rank - 1).into(), step: -1, len: rank.into() }])?;
+
+    let planes = b.reshape(x, &[&[images.clone(), channels.floor_div(offset_groups)], &sizes[..]].concat())?;
+    let planes = b.channels_last(planes)?;
+    let op = GridSample { filter: Filter::Linear, units: GridUnits::Pixels, surround: Surround::Zeros };
+    let mut samples = b.apply(op, &[planes, grid])?;
+    if let Some(mask) = n.optional(4) {
+        let mask = b.reshape(mask, &[images, taps.clone(), stops.clone(), Dim::ONE])?;
+        samples = b.mul(samples, mask)?;
+    }
+
+    let depth = channels.floor_div(groups) * taps;
+    let columns = b.channels_first(samples)?;
+    let columns = b.reshape(columns, &[batch.clone(), groups.into(), depth.clone(), stops])?;
+    let weights = b.reshape(weights, &[groups.into(), filters.floor_div(groups), depth])?;
+    let y = b.matmul(weights, columns)?;
+    let y = b.reshape(y, &[&[batch, filters], &tap_dims[rank..]].concat())?;
+    let y = b.channels_last(y)?;
+    finish_convolution(b, y, n.optional(3))
+}
