@@ -23,6 +23,7 @@ pub mod norm;
 pub mod pooling;
 pub mod recurrent;
 pub mod reduce;
+pub mod separable;
 pub mod slide;
 pub mod softmax;
 #[cfg(test)]

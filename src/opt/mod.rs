@@ -13,6 +13,7 @@ mod products;
 mod projections;
 mod recommender;
 mod rewriter;
+mod separable;
 mod simplify;
 mod views;
 mod widen;
@@ -41,6 +42,8 @@ const PIPELINE: &[&[&[Rule]]] = &[
     &[products::RULES, norms::AFFINE_RULES],
     // The projections of one attention become one product, and what moves data is reduced to single copies.
     &[projections::RULES, views::RULES],
+    // With their epilogues complete, depthwise convolutions join their pointwise neighbours.
+    &[separable::RULES],
     // Whatever is still elementwise makes one pass over memory.
     &[chains::RULES],
 ];

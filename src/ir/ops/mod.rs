@@ -34,6 +34,7 @@ mod roi;
 mod scatter;
 mod search;
 mod sequence;
+mod separable;
 mod sizes;
 mod strings;
 mod suppression;
@@ -72,6 +73,7 @@ pub use roi::{BinTaps, RoiMethod, RoiPool};
 pub use scatter::{GatherElements, GatherND, ScatterElements, ScatterND};
 pub use search::{NonZero, TopK, Unique};
 pub use sequence::{MakeSequence, SequenceInsert, SequenceSplit};
+pub use separable::SeparableConv;
 pub use sizes::{Iota, ReadSizes, Sizes};
 pub use strings::{
     FormatNumbers, FullMatch, LetterCase, ParseNumbers, Splitter, StringConcat, StringNormalize, StringSplit,

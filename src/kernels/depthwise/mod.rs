@@ -180,7 +180,7 @@ struct Rows<'a> {
 }
 
 /// Cuts `range` at the multiples of `period`. Gives each piece's period, its place in it, and the count before it.
-fn pieces(range: Range<usize>, period: usize) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
+pub(super) fn pieces(range: Range<usize>, period: usize) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
     (range.start / period..range.end.div_ceil(period)).map(move |index| {
         let (start, end) = (range.start.max(index * period), range.end.min((index + 1) * period));
         (index, start - index * period..end - index * period, start - range.start)

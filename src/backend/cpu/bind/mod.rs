@@ -7,6 +7,7 @@ mod product;
 mod recommender;
 mod recurrent;
 mod reduce;
+mod separable;
 mod sizes;
 #[cfg(test)]
 mod testing;
@@ -24,6 +25,7 @@ const FAMILIES: &[&[Binding]] = &[
     movement::BINDINGS,
     recommender::BINDINGS,
     reduce::BINDINGS,
+    separable::BINDINGS,
     window::BINDINGS,
     product::BINDINGS,
     recurrent::BINDINGS,

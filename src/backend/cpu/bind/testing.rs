@@ -4,7 +4,9 @@ use crate::backend::cpu::kernel::Packings;
 use crate::backend::cpu::program::Program;
 use crate::backend::{Executable, interpreter};
 use crate::error::Result;
+use crate::ir::ops::Window;
 use crate::ir::{Builder, ValueId};
+use crate::kernels::slide::Slide;
 use crate::kernels::testing::Random;
 use crate::simd;
 use crate::tensor::{Bindings, DType, Input, Output, Tensor, TensorType, Value};
@@ -67,6 +69,16 @@ pub fn random_shape(random: &mut Random, longest: usize) -> Vec<usize> {
     let mut shape: Vec<usize> = (0..rank).map(|_| random.size(1, 4)).collect();
     shape[random.size(0, rank - 1)] = random.size(1, longest.div_ceil(rank * rank));
     shape
+}
+
+pub fn window_of(slides: &[Slide]) -> Window {
+    let each = |field: fn(&Slide) -> usize| slides.iter().map(field).collect();
+    Window {
+        kernel: each(|slide| slide.kernel),
+        strides: each(|slide| slide.stride),
+        dilations: each(|slide| slide.dilation),
+        pads: slides.iter().map(|slide| (slide.pad_before.into(), slide.pad_after.into())).collect(),
+    }
 }
 
 fn run(program: &Program, inputs: &[Value]) -> Result<Vec<Value>> {

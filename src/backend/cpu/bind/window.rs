@@ -90,7 +90,7 @@ fn depthwise(site: &Site<'_>) -> Result<Kernel> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::cpu::bind::testing::{Case, random_tensor};
+    use crate::backend::cpu::bind::testing::{Case, random_tensor, window_of};
     use crate::ir::ops::Unary;
     use crate::kernels::testing::{slide, sweep};
     use crate::tensor::DType;
@@ -99,15 +99,9 @@ mod tests {
     fn pools_and_depthwise_convolutions_match_the_reference() {
         sweep(12, |random| {
             let slides: Vec<Slide> = (0..random.size(1, 2)).map(|_| slide(random, 7)).collect();
-            let each = |field: fn(&Slide) -> usize| slides.iter().map(field).collect::<Vec<_>>();
-            let window = Window {
-                kernel: each(|slide| slide.kernel),
-                strides: each(|slide| slide.stride),
-                dilations: each(|slide| slide.dilation),
-                pads: slides.iter().map(|slide| (slide.pad_before.into(), slide.pad_after.into())).collect(),
-            };
+            let (window, sizes) = (window_of(&slides), slides.iter().map(|slide| slide.input).collect());
             let (mut case, groups, multiplier) = (Case::default(), random.size(2, 5), random.size(1, 2));
-            let x = case.random(random, DType::F32, &[vec![2], each(|slide| slide.input), vec![groups]].concat(), 1.0);
+            let x = case.random(random, DType::F32, &[vec![2], sizes, vec![groups]].concat(), 1.0);
             let [weights, bias] = [[&[groups * multiplier, 1], &window.kernel[..]].concat(), vec![groups * multiplier]]
                 .map(|shape| {
                     let tensor = random_tensor(random, DType::F32, &shape, 1.0);

@@ -1,0 +1,45 @@
+//! Joins a depthwise convolution with the pointwise ones before and after it.
+
+use super::{Rewriter, Rule};
+use crate::ir::ops::{Conv, SeparableConv, Window};
+use crate::ir::{Graph, Node, ValueId};
+
+pub(super) const RULES: &[Rule] = &[absorb_expansion, absorb_projection];
+
+fn has_constant_parameters(g: &Graph, conv: &Conv, inputs: &[ValueId]) -> bool {
+    [1].into_iter()
+        .chain(conv.epilogue.bias_input())
+        .all(|input| g.as_constant(inputs[input]).is_some_and(|x| !x.is_empty()))
+}
+
+fn is_pointwise(g: &Graph, conv: &Conv, inputs: &[ValueId]) -> bool {
+    conv.groups == 1 && conv.window == Window::plain(&[1, 1]) && has_constant_parameters(g, conv, inputs)
+}
+
+fn is_depthwise(g: &Graph, conv: &Conv, inputs: &[ValueId]) -> bool {
+    let weights = g.dims(inputs[1]);
+    let one_filter_each = conv.groups > 1 && weights[0].as_usize() == Some(conv.groups) && weights[1].is_one();
+    one_filter_each && conv.window.rank() == 2 && !conv.epilogue.residual && has_constant_parameters(g, conv, inputs)
+}
+
+fn absorb_expansion(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let depthwise = node.op::<Conv>().filter(|conv| is_depthwise(g, conv, &node.inputs))?.clone();
+    let (expand, inputs) = g.solely_made_by::<Conv>(node.inputs[0])?;
+    if !is_pointwise(g, &expand, &inputs) || expand.epilogue.residual {
+        return None;
+    }
+    g.apply(SeparableConv { expand: Some(expand), depthwise, project: None }, &[&inputs, &node.inputs[1..]].concat())
+        .ok()
+}
+
+fn absorb_projection(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let project = Some(node.op::<Conv>().filter(|conv| is_pointwise(g, conv, &node.inputs))?.clone());
+    let alone = || {
+        let (depthwise, inputs) = g.solely_made_by::<Conv>(node.inputs[0])?;
+        is_depthwise(g, &depthwise, &inputs)
+            .then_some((SeparableConv { expand: None, depthwise, project: None }, inputs))
+    };
+    let expanded = g.solely_made_by::<SeparableConv>(node.inputs[0]).filter(|(block, _)| block.project.is_none());
+    let (block, inputs) = expanded.or_else(alone)?;
+    g.apply(SeparableConv { project, ..block }, &[&inputs, &node.inputs[1..]].concat()).ok()
+}
