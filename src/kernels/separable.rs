@@ -73,9 +73,7 @@ impl Separable {
         let (units, threads) = (wide.div_ceil(unit), pool::threads());
         let count = match expected {
             Some([batch, height, _])
-                if layers.expand.is_some()
-                    && layers.project.is_some()
-                    && batch * height < FEWEST_ROWS * threads =>
+                if layers.expand.is_some() && layers.project.is_some() && batch * height < FEWEST_ROWS * threads =>
             {
                 threads.min(units / 2).max(1)
             }
