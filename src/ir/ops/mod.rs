@@ -33,8 +33,8 @@ mod resize;
 mod roi;
 mod scatter;
 mod search;
-mod sequence;
 mod separable;
+mod sequence;
 mod sizes;
 mod strings;
 mod suppression;
@@ -72,8 +72,8 @@ pub use resize::{Alignment, Filter, Resize, ResizedAxis, Rounding};
 pub use roi::{BinTaps, RoiMethod, RoiPool};
 pub use scatter::{GatherElements, GatherND, ScatterElements, ScatterND};
 pub use search::{NonZero, TopK, Unique};
-pub use sequence::{MakeSequence, SequenceInsert, SequenceSplit};
 pub use separable::SeparableConv;
+pub use sequence::{MakeSequence, SequenceInsert, SequenceSplit};
 pub use sizes::{Iota, ReadSizes, Sizes};
 pub use strings::{
     FormatNumbers, FullMatch, LetterCase, ParseNumbers, Splitter, StringConcat, StringNormalize, StringSplit,
