@@ -30,5 +30,5 @@ class ModelMetadata:
 
 def node_arg(name: str, containers: list[str], dtype: str, shape: list[int | str | None] | None) -> NodeArg:
     element = ONNX_NAMES.get(dtype, dtype.replace("_", ""))
-    opened = "".join(f"{container}(" for container in (*containers, "tensor"))
+    opened = "".join(containers) + "tensor("
     return NodeArg(name, opened + element + ")" * opened.count("("), shape or [])

@@ -10,17 +10,19 @@ pub enum Size {
     Symbolic(Option<String>),
 }
 
-/// The name, the containers from the outside in, the element type, and the shape where the rank is known.
+/// The name, how each container opens from the outside in, the element type, and the shape where the rank is known.
 pub type Description = (String, Vec<&'static str>, &'static str, Option<Vec<Size>>);
 
 pub fn describe(signature: &Signature, port: &Port) -> Description {
     let (mut containers, mut ty) = (Vec::new(), &port.ty);
     while let Type::Optional(inner) = ty {
-        containers.push("optional");
+        containers.push("optional(");
         ty = inner;
     }
-    let is_sequence = matches!(ty, Type::Sequence { .. });
-    containers.extend(is_sequence.then_some("seq"));
+    let is_sequence = matches!(ty, Type::Sequence { .. }) || port.map_keys.is_some();
+    containers.extend(is_sequence.then_some("seq("));
+    containers
+        .extend(port.map_keys.as_ref().map(|keys| if keys.strings().is_ok() { "map(string," } else { "map(int64," }));
     let name = |dim: &Dim| Some(signature.symbol_name(dim.as_symbol()?)?.to_owned());
     let size = |dim: &Dim| dim.as_usize().map_or_else(|| Size::Symbolic(name(dim)), Size::Fixed);
     let shape = (port.has_rank && !is_sequence).then(|| ty.dims().iter().map(size).collect());

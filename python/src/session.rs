@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use crate::arrays::NewArray;
 use crate::errors::Result;
 use crate::ports::{self, Description};
-use crate::values::{Held, has_same_bytes, to_python};
+use crate::values::{Held, has_same_bytes, to_maps, to_python};
 
 /// One item for each port, on the stack for most models.
 type PerPort<T> = SmallVec<[T; 4]>;
@@ -85,7 +85,7 @@ impl NativeSession {
         let (py, loaded) = (input_feed.py(), self.loaded()?);
         let selection = loaded.select(&output_names.unwrap_or_default())?;
         let outputs = loaded.with_inputs(input_feed, |inputs| loaded.run(py, inputs))?;
-        selected(py, outputs, &selection)
+        loaded.selected(py, outputs, &selection)
     }
 
     fn _run_profiled<'py>(
@@ -101,7 +101,7 @@ impl NativeSession {
             let (start, duration) = ((time.start - times[0].start).as_secs_f64(), time.duration.as_secs_f64());
             (time.name.to_string(), time.origin.to_string(), start, duration, time.work)
         });
-        Ok((selected(py, all_to_python(py, &values)?, &selection)?, steps.collect()))
+        Ok((loaded.selected(py, all_to_python(py, &values)?, &selection)?, steps.collect()))
     }
 
     /// The inputs and the outputs.
@@ -163,6 +163,25 @@ impl Loaded {
             Ok(outputs.iter().position(|port| port.name == name).ok_or_else(unknown)?)
         };
         names.iter().map(position).collect()
+    }
+
+    /// An empty selection stands for all outputs.
+    fn selected<'py>(
+        &self,
+        py: Python<'py>,
+        mut outputs: PerPort<Object<'py>>,
+        selection: &[usize],
+    ) -> Result<Bound<'py, PyList>> {
+        for (position, (output, port)) in outputs.iter_mut().zip(self.session.outputs()).enumerate() {
+            if let Some(keys) = port.map_keys.as_ref().filter(|_| selection.is_empty() || selection.contains(&position))
+            {
+                *output = to_maps(keys, output)?;
+            }
+        }
+        if selection.is_empty() {
+            return Ok(PyList::new(py, outputs)?);
+        }
+        Ok(PyList::new(py, selection.iter().map(|&position| &outputs[position]))?)
     }
 
     fn with_inputs<T>(&self, feed: &Object<'_>, work: impl FnOnce(&[Input<'_>]) -> Result<T>) -> Result<T> {
@@ -238,12 +257,4 @@ impl Loaded {
 
 fn all_to_python<'py>(py: Python<'py>, values: &[Value]) -> Result<PerPort<Object<'py>>> {
     values.iter().map(|value| to_python(py, value)).collect()
-}
-
-/// An empty selection stands for all outputs.
-fn selected<'py>(py: Python<'py>, outputs: PerPort<Object<'py>>, selection: &[usize]) -> Result<Bound<'py, PyList>> {
-    if selection.is_empty() {
-        return Ok(PyList::new(py, outputs)?);
-    }
-    Ok(PyList::new(py, selection.iter().map(|&position| &outputs[position]))?)
 }

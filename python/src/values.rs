@@ -101,6 +101,12 @@ pub fn to_python<'py>(py: Python<'py>, value: &Value) -> Result<Bound<'py, PyAny
     }
 }
 
+/// One dictionary for each row of an array.
+pub fn to_maps<'py>(keys: &Tensor, rows: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
+    let py = rows.py();
+    Ok(conversions(py)?.call_method1("to_maps", (to_array(py, keys)?, rows))?)
+}
+
 fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Bound<'py, PyAny>> {
     let dtype = tensor.dtype();
     if dtype == DType::String {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::{Context, Result};
-use crate::tensor::{Bindings, DType, Dim, Input, Symbol, Type, Value};
+use crate::tensor::{Bindings, DType, Dim, Input, Symbol, Tensor, Type, Value};
 use crate::{check, error};
 
 /// The meaning of a quantized tensor's integers: `real = scale * (integer - zero_point)`.
@@ -21,11 +21,13 @@ pub struct Port {
     /// False if the model does not tell the tensor's rank before a run; `ty` then has no sizes.
     pub has_rank: bool,
     pub quantization: Option<Quantization>,
+    /// For an output that the model declares as a list of maps: each row is one map, and these are its keys.
+    pub map_keys: Option<Tensor>,
 }
 
 impl Port {
     pub fn new(name: impl Into<String>, ty: impl Into<Type>) -> Self {
-        Self { name: name.into(), ty: ty.into(), has_rank: true, quantization: None }
+        Self { name: name.into(), ty: ty.into(), has_rank: true, quantization: None, map_keys: None }
     }
 }
 

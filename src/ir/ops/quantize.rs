@@ -1,6 +1,6 @@
 //! Linear quantization, `real = scale * (stored - zero_point)`, in both directions.
 //!
-//! Both operators stay whole until a backend lowers them, even on constants, so that it can match them around a
+//! These operators stay whole until a backend lowers them, even on constants, so that it can match them around a
 //! product and keep the weights narrow.
 
 use super::{Binary, Cast, Unary};
@@ -139,6 +139,32 @@ impl Operator for Dequantize {
         let result = b.mul(steps, scale)?;
         let result = b.cast(result, real)?;
         Ok(vec![b.reshape(result, &dims)?])
+    }
+
+    fn folds(&self) -> bool {
+        false
+    }
+}
+
+/// `x - zero_point` as int32, with broadcasting: the operand of an exact integer `MatMul` or `Conv`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SubtractZeroPoint;
+
+impl Operator for SubtractZeroPoint {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        let x = cx.integer(0)?;
+        check!(x.dtype.bits() <= 16, InvalidModel, "expected integers of at most 16 bits, found {x}")?;
+        cx.broadcasts_to(&cx.typed(1, x.dtype)?.dims, &x.dims)?;
+        cx.one(DType::I32, x.dims.clone())
+    }
+
+    fn placement(&self) -> Placement {
+        Placement::Composite
+    }
+
+    fn decompose(&self, b: &mut Builder, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
+        let (x, zero_point) = (b.cast(inputs[0], DType::I32)?, b.cast(inputs[1], DType::I32)?);
+        Ok(vec![if b.is_all_zero(zero_point) { x } else { b.sub(x, zero_point)? }])
     }
 
     fn folds(&self) -> bool {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::external::ExternalData;
 use super::facts::{Demand, Knowledge};
 use super::frame::{Attempt, Frame, Scope};
+use super::ops::map_keys;
 use super::order::{self, given_names, outer_names, output_names, schedule};
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
 use super::types::{Declared, Size};
@@ -280,7 +281,10 @@ impl Document {
             if let Ok(Declared::Tensor { dtype, .. }) = Declared::of(declared.r#type.as_ref()) {
                 check!(dtype == found.dtype(), InvalidModel, "output {name:?}: declared as {dtype}, found {found}")?;
             }
-            ports.signature.outputs.push(Port::new(name, found.clone()));
+            ports
+                .signature
+                .outputs
+                .push(Port { map_keys: map_keys(&self.graph, name)?, ..Port::new(name, found.clone()) });
         }
         ports.signature.metadata = self.metadata.clone();
         Ok(Model { signature: ports.signature, graph: b.finish(&outputs) })
@@ -296,7 +300,10 @@ impl Document {
             let unknown = Declared::Tensor { dtype: crate::tensor::DType::F32, sizes: None };
             let declared = Declared::of(output.r#type.as_ref()).unwrap_or(unknown);
             let port = ports.declare(output.name(), &declared, &mut || b.new_size());
-            ports.signature.outputs.push(port);
+            ports
+                .signature
+                .outputs
+                .push(Port { map_keys: map_keys(&self.graph, output.name()).unwrap_or(None), ..port });
         }
         Signature { metadata: self.metadata.clone(), ..ports.signature }
     }

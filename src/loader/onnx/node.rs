@@ -84,6 +84,10 @@ impl<'a> Node<'a> {
         self.find(name).map(T::read).transpose().within(|| format!("attribute {name:?}"))
     }
 
+    pub fn has_attr(&self, name: &str) -> bool {
+        self.attributes.iter().any(|(given, ..)| *given == name)
+    }
+
     pub fn attr_or<T: FromAttribute<'a>>(&self, name: &str, default: T) -> Result<T> {
         Ok(self.attr(name)?.unwrap_or(default))
     }

@@ -1,6 +1,7 @@
 //! Activation functions.
 
 use super::arithmetic::unary;
+use super::gated::swish;
 use super::{Node, Outputs, Rule};
 use crate::error::Result;
 use crate::ir::ops::{ArgReduce, Binary, Softmax, Unary};
@@ -32,7 +33,7 @@ pub(super) const RULES: &[Rule] = &[
     Rule::new("Softmax", 1, |n, b| along_lines(n, b, Builder::softmax)),
     Rule::new("Softplus", 1, |n, b| unary(n, b, Unary::Softplus)),
     Rule::new("Softsign", 1, softsign),
-    Rule::new("Swish", 24, swish),
+    Rule::new("Swish", 24, |n, b| Ok(vec![swish(b, n.input(0)?, n.attr_or("alpha", 1.0)?)?])),
     Rule::new("Tanh", 1, |n, b| unary(n, b, Unary::Tanh)),
     // It was an experimental operator, with the same meaning, before opset 10.
     Rule::new("ThresholdedRelu", 1, thresholded_relu),
@@ -139,16 +140,6 @@ fn softsign(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let magnitude = b.unary(Unary::Abs, x)?;
     let divisor = b.with_scalar(Binary::Add, magnitude, 1.0)?;
     Ok(vec![b.div(x, divisor)?])
-}
-
-fn swish(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
-    let (x, alpha) = (n.input(0)?, n.attr_or("alpha", 1.0)?);
-    if alpha == 1.0 {
-        return unary(n, b, Unary::Silu);
-    }
-    let scaled = b.with_scalar(Binary::Mul, x, alpha)?;
-    let gate = b.unary(Unary::Sigmoid, scaled)?;
-    Ok(vec![b.mul(x, gate)?])
 }
 
 fn thresholded_relu(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {

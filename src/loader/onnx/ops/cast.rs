@@ -3,7 +3,7 @@
 use super::{Node, Outputs, Rule};
 use crate::error;
 use crate::error::Result;
-use crate::ir::ops::{Binary, BitCast, Cast, Unary};
+use crate::ir::ops::{Binary, BitCast, Cast, FormatNumbers, ParseNumbers, Unary};
 use crate::ir::{Builder, ValueId};
 use crate::loader::onnx::proto::tensor_proto::DataType;
 use crate::loader::onnx::types::element_type;
@@ -28,6 +28,8 @@ fn cast(n: &Node<'_>, b: &mut Builder, to: DType) -> Result<Outputs> {
     let carry = n.choice("round_mode", &[("up", (1 << 52) - 1), ("nearest", 1 << 51), ("down", 0u64)])?;
     Ok(vec![match (b.tensor_type(x)?.dtype, to) {
         (from, to) if from == to => x,
+        (DType::String, to) => b.apply(ParseNumbers { to }, &[x])?,
+        (_, DType::String) => b.apply(FormatNumbers, &[x])?,
         (_, DType::F8E8M0) => to_exponent(b, x, carry, overflow)?,
         _ => b.apply(Cast { to, overflow }, &[x])?,
     }])

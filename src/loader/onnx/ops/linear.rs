@@ -30,19 +30,22 @@ fn matmul(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     Ok(vec![b.matmul(left, right)?])
 }
 
+pub(super) fn gemm_attributes(n: &Node<'_>) -> Result<Gemm> {
+    Ok(Gemm {
+        alpha: n.attr_or("alpha", 1.0)?,
+        beta: n.attr_or("beta", 1.0)?,
+        transpose_a: n.attr_or("transA", false)?,
+        transpose_b: n.attr_or("transB", false)?,
+    })
+}
+
 fn gemm(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let [left, right] = n.inputs()?;
     if n.opset() < 7 {
         n.ignore("broadcast");
     }
     check!(n.opset() >= 29 || b.rank(left) == 2, InvalidModel, "expected a matrix, found {}", b.ty(left))?;
-    let gemm = Gemm {
-        alpha: n.attr_or("alpha", 1.0)?,
-        beta: n.attr_or("beta", 1.0)?,
-        transpose_a: n.attr_or("transA", false)?,
-        transpose_b: n.attr_or("transB", false)?,
-    };
-    Ok(vec![layers::gemm(b, left, right, n.optional(2), gemm)?])
+    Ok(vec![layers::gemm(b, left, right, n.optional(2), gemm_attributes(n)?)?])
 }
 
 /// The node's convolution of `[N, C, spatial...]`, without a bias. The result is channels-last.

@@ -2,16 +2,21 @@
 
 mod activation;
 mod arithmetic;
+mod attention;
 mod cast;
 mod control;
 mod creation;
 mod detection;
+mod fused;
+mod gated;
 mod indexing;
 mod linear;
 mod loss;
+mod ml;
 mod movement;
 mod normalization;
 mod pooling;
+mod quantized;
 mod random;
 mod recurrent;
 mod reduction;
@@ -21,6 +26,8 @@ mod sequence;
 mod signal;
 mod text;
 mod window;
+
+pub use ml::map_keys;
 
 use super::node::Node;
 use super::rules::{Outputs, Rule};
@@ -49,4 +56,12 @@ pub const FAMILIES: &[(&str, &[Rule])] = &[
     ("", signal::RULES),
     ("", text::RULES),
     ("com.microsoft", text::MICROSOFT),
+    ("", attention::RULES),
+    ("", gated::RULES),
+    ("", quantized::RULES),
+    ("ai.onnx.preview", attention::PREVIEW),
+    ("com.microsoft", attention::MICROSOFT),
+    ("com.microsoft", fused::MICROSOFT),
+    ("com.microsoft", quantized::MICROSOFT),
+    ("ai.onnx.ml", ml::RULES),
 ];

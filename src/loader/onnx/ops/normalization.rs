@@ -19,6 +19,8 @@ pub(super) const RULES: &[Rule] = &[
     Rule::new("LpNormalization", 1, lp_norm),
     Rule::new("MeanVarianceNormalization", 9, mean_variance_norm),
     Rule::new("RMSNormalization", 23, rms_norm),
+    // ONNX Runtime's earlier name for it, which it keeps in the default domain.
+    Rule::new("SimplifiedLayerNormalization", 1, rms_norm),
 ];
 
 fn epsilon(n: &Node<'_>) -> Result<f32> {

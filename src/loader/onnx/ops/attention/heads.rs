@@ -1,0 +1,256 @@
+//! What the attention importers share. Operands are `[batch, heads, positions, width]` unless said otherwise.
+
+use crate::error::Result;
+use crate::ir::ops::{Attention, Binary, ScatterND, Sizes, Unary};
+use crate::ir::{Builder, ValueId};
+use crate::loader::onnx::ops::Node;
+use crate::tensor::{DType, Dim};
+use crate::{check, error};
+
+/// The sizes of a tensor that must have rank `N`.
+pub(super) fn dims_of<const N: usize>(b: &Builder, x: ValueId, subject: &str) -> Result<[Dim; N]> {
+    let dims = b.tensor_type(x)?.dims.clone();
+    dims.try_into().map_err(|_| error!(InvalidModel, "{subject}: expected rank {N}, found {}", b.ty(x)))
+}
+
+pub(super) fn head_count(n: &Node<'_>, name: &str) -> Result<usize> {
+    let count = n.required(name)?;
+    check!(count > 0, InvalidModel, "attribute {name:?}: expected at least one head").map(|()| count)
+}
+
+/// `[batch, positions, heads * width]` as `[batch, positions, heads, width]`.
+pub(super) fn unpack_heads(b: &mut Builder, x: ValueId, heads: impl Into<Dim>) -> Result<ValueId> {
+    let ([batch, positions, hidden], heads) = (dims_of(b, x, "packed heads")?, heads.into());
+    b.reshape(x, &[batch, positions, heads.clone(), hidden.floor_div(heads)])
+}
+
+pub(super) fn swap_heads_and_positions(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    b.transpose(x, &[0, 2, 1, 3])
+}
+
+/// From `[batch, positions, heads * width]`.
+pub(super) fn split_heads(b: &mut Builder, x: ValueId, heads: usize) -> Result<ValueId> {
+    let unpacked = unpack_heads(b, x, heads)?;
+    swap_heads_and_positions(b, unpacked)
+}
+
+/// `[batch, positions, heads, width]` as `[batch, positions, heads * width]`.
+pub(super) fn pack_heads(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let [batch, positions, heads, width] = dims_of(b, x, "heads")?;
+    b.reshape(x, &[batch, positions, heads * width])
+}
+
+/// Repeats each entry of `axis` in place until there are `count`.
+pub(super) fn repeat_heads(b: &mut Builder, x: ValueId, axis: usize, count: &Dim) -> Result<ValueId> {
+    let mut dims = b.dims(x).to_vec();
+    dims.insert(axis + 1, count.floor_div(&dims[axis]));
+    let x = b.unsqueeze(x, &[axis + 1])?;
+    let repeated = b.broadcast(x, &dims)?;
+    dims.splice(axis..axis + 2, [count.clone()]);
+    b.reshape(repeated, &dims)
+}
+
+/// `given`, or else one over the root of the last size of `q`.
+pub(super) fn scale_or_default(n: &Node<'_>, b: &Builder, given: Option<f32>, q: ValueId) -> Result<f32> {
+    let default = || n.fixed(b, b.dims(q).last().unwrap_or(&Dim::ONE), "the width of a head");
+    given.map_or_else(|| Ok((default()? as f64).sqrt().recip() as f32), Ok)
+}
+
+/// The attribute `scale` where zero stands for the default.
+pub(super) fn nonzero_scale(n: &Node<'_>, b: &Builder, q: ValueId) -> Result<f32> {
+    scale_or_default(n, b, n.attr("scale")?.filter(|&scale: &f32| scale != 0.0), q)
+}
+
+pub(super) fn integer(b: &mut Builder, value: &Dim) -> Result<ValueId> {
+    b.sizes(Sizes::scalar(DType::I64, value.clone()))
+}
+
+/// One integer for each sequence of the batch, as int64 `[batch, 1, 1, 1]`.
+pub(super) fn per_sequence(b: &mut Builder, list: ValueId) -> Result<ValueId> {
+    let (count, list) = (b.tensor_type(list)?.count(), b.cast(list, DType::I64)?);
+    b.reshape(list, &[count, Dim::ONE, Dim::ONE, Dim::ONE])
+}
+
+/// What is added to the scores `[batch, heads, queries, keys]`, put together from conditions and biases.
+pub(super) struct Mask {
+    dtype: DType,
+    queries: Dim,
+    keys: Dim,
+    visible: Option<ValueId>,
+    bias: Option<ValueId>,
+    /// Query `i` sees only the keys up to `i` plus this. The kernel skips the rest.
+    pub causal_offset: Option<Dim>,
+}
+
+impl Mask {
+    pub fn between(b: &Builder, q: ValueId, k: ValueId) -> Result<Self> {
+        let ([_, _, queries, _], [_, _, keys, _]) = (dims_of(b, q, "the queries")?, dims_of(b, k, "the keys")?);
+        Ok(Self { dtype: b.dtype(q), queries, keys, visible: None, bias: None, causal_offset: None })
+    }
+
+    pub fn key_positions(&self, b: &mut Builder) -> Result<ValueId> {
+        b.iota(DType::I64, self.keys.clone())
+    }
+
+    /// A column of the queries' positions, which begin at `first`.
+    pub fn query_positions(&self, b: &mut Builder, first: ValueId) -> Result<ValueId> {
+        let counted = b.iota(DType::I64, self.queries.clone())?;
+        let column = b.unsqueeze(counted, &[1])?;
+        b.add(column, first)
+    }
+
+    pub fn keep(&mut self, b: &mut Builder, visible: ValueId) -> Result<()> {
+        self.visible = Some(self.visible.map_or(Ok(visible), |earlier| b.binary(Binary::And, earlier, visible))?);
+        Ok(())
+    }
+
+    /// Keeps the keys from `before` positions before each of `centers` to `after` positions after it.
+    pub fn keep_window(
+        &mut self,
+        b: &mut Builder,
+        centers: ValueId,
+        before: Option<i64>,
+        after: Option<i64>,
+    ) -> Result<()> {
+        let keys = self.key_positions(b)?;
+        for (limit, later, earlier) in [(before, centers, keys), (after, keys, centers)] {
+            if let Some(limit) = limit {
+                let (distance, limit) = (b.sub(later, earlier)?, integer(b, &limit.into())?);
+                let inside = b.binary(Binary::LessOrEqual, distance, limit)?;
+                self.keep(b, inside)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn keep_before(&mut self, b: &mut Builder, ends: ValueId) -> Result<()> {
+        let keys = self.key_positions(b)?;
+        let inside = b.binary(Binary::Less, keys, ends)?;
+        self.keep(b, inside)
+    }
+
+    pub fn add(&mut self, b: &mut Builder, bias: ValueId) -> Result<()> {
+        let bias = b.cast(bias, self.dtype)?;
+        self.bias = Some(self.bias.map_or(Ok(bias), |earlier| b.add(earlier, bias))?);
+        Ok(())
+    }
+
+    /// Everything but the causal offset, as one tensor of rank 4.
+    fn additive(&self, b: &mut Builder) -> Result<Option<ValueId>> {
+        let mut mask = self.bias;
+        if let Some(visible) = self.visible {
+            let (shown, hidden) =
+                (mask.map_or_else(|| b.scalar(self.dtype, 0.0), Ok)?, b.scalar(self.dtype, f64::NEG_INFINITY)?);
+            mask = Some(b.select(visible, shown, hidden)?);
+        }
+        mask.map(|mask| b.unsqueeze(mask, &(0..4usize.saturating_sub(b.rank(mask))).collect::<Vec<_>>())).transpose()
+    }
+}
+
+/// What else happens between the two products.
+#[derive(Default)]
+pub(super) struct Extras {
+    /// Scores become `cap * tanh(score / cap)`, unless this is zero.
+    pub cap: f32,
+    /// For each head, the score of one more key whose value is zero.
+    pub sinks: Option<ValueId>,
+    /// The caller needs the [`Attended::stages`].
+    pub shows_stages: bool,
+}
+
+pub(super) struct Attended {
+    /// `[batch, queries, heads, width]`
+    pub y: ValueId,
+    /// If asked for: the scores when scaled, when capped and when masked, and the weights.
+    pub stages: Vec<ValueId>,
+}
+
+pub(super) fn scores(b: &mut Builder, q: ValueId, k: ValueId, scale: f32) -> Result<ValueId> {
+    let ([_, heads, ..], _) = (dims_of::<4>(b, q, "the queries")?, dims_of::<4>(b, k, "the keys")?);
+    let k = repeat_heads(b, k, 1, &heads)?;
+    let products = b.matmul_transposed(q, k)?;
+    b.with_scalar(Binary::Mul, products, scale.into())
+}
+
+pub(super) fn mix(b: &mut Builder, weights: ValueId, v: ValueId) -> Result<ValueId> {
+    let ([_, heads, ..], _) = (dims_of::<4>(b, weights, "the weights")?, dims_of::<4>(b, v, "the values")?);
+    let v = repeat_heads(b, v, 1, &heads)?;
+    b.matmul(weights, v)
+}
+
+/// A query that sees no key gives zeros.
+pub(super) fn attend(
+    b: &mut Builder,
+    [q, k, v]: [ValueId; 3],
+    scale: f32,
+    mut mask: Mask,
+    extras: &Extras,
+) -> Result<Attended> {
+    if extras.cap == 0.0 && extras.sinks.is_none() && !extras.shows_stages {
+        let additive = mask.additive(b)?;
+        let zero_masked_rows = additive.is_some();
+        let op =
+            Attention { causal_offset: mask.causal_offset, zero_masked_rows, ..Attention::over(b, [q, k, v], scale) };
+        let y = b.apply(op, &[q, k, v].into_iter().chain(additive).collect::<Vec<_>>())?;
+        return Ok(Attended { y, stages: Vec::new() });
+    }
+
+    if let Some(offset) = mask.causal_offset.take() {
+        let first = integer(b, &offset)?;
+        let positions = mask.query_positions(b, first)?;
+        mask.keep_window(b, positions, None, Some(0))?;
+    }
+    let scaled = scores(b, q, k, scale)?;
+    let mut capped = scaled;
+    if extras.cap != 0.0 {
+        capped = b.with_scalar(Binary::Div, capped, extras.cap.into())?;
+        capped = b.unary(Unary::Tanh, capped)?;
+        capped = b.with_scalar(Binary::Mul, capped, extras.cap.into())?;
+    }
+    let masked = mask.additive(b)?.map_or(Ok(capped), |additive| b.add(capped, additive))?;
+    let mut competing = masked;
+    if let Some(sinks) = extras.sinks {
+        let [batch, heads, queries, _] = dims_of(b, masked, "the masked scores")?;
+        let sinks = b.reshape(sinks, &[b.tensor_type(sinks)?.count(), Dim::ONE, Dim::ONE])?;
+        let column = b.broadcast(sinks, &[batch, heads, queries, Dim::ONE])?;
+        competing = b.concat(&[masked, column], 3)?;
+    }
+    let weights = b.softmax(competing, 3)?;
+    let weights = b.narrow(weights, 3, 0, &mask.keys)?;
+    let (undefined, zero) = (b.unary(Unary::IsNan, weights)?, b.scalar_like(q, 0.0)?);
+    let weights = b.select(undefined, zero, weights)?;
+    let y = mix(b, weights, v)?;
+    Ok(Attended { y: swap_heads_and_positions(b, y)?, stages: vec![scaled, capped, masked, weights] })
+}
+
+/// Replaces entries of `cache` along `axis` by those of `update`, at the int64 `positions` `[batch, entries]`.
+pub(super) fn overwrite(
+    b: &mut Builder,
+    cache: ValueId,
+    update: ValueId,
+    positions: ValueId,
+    axis: usize,
+) -> Result<ValueId> {
+    let (dims, mut expected) = (b.dims(cache).to_vec(), b.dims(cache).to_vec());
+    expected[axis] = b.dims(positions)[1].clone();
+    b.infer(&[update], |cx| cx.same_shape("the shape of the update", &cx.tensor(0)?.dims, &expected))?;
+    let (lines, inner) = (dims[1..axis].iter().product::<Dim>(), dims[axis + 1..].iter().product::<Dim>());
+    let grid = [dims[0].clone(), lines.clone(), expected[axis].clone(), Dim::ONE];
+
+    let numbers = b.iota(DType::I64, &dims[0] * &lines)?;
+    let numbers = b.reshape(numbers, &[dims[0].clone(), lines.clone(), Dim::ONE, Dim::ONE])?;
+    let positions = b.unsqueeze(positions, &[1, 3])?;
+    let coordinates = [b.broadcast(numbers, &grid)?, b.broadcast(positions, &grid)?];
+    let indices = b.concat(&coordinates, 3)?;
+    let data = b.reshape(cache, &[&dims[0] * lines, dims[axis].clone(), inner.clone()])?;
+    let update = b.reshape(update, &[&grid[..3], &[inner]].concat())?;
+    let written = b.apply(ScatterND { combine: None }, &[data, indices, update])?;
+    b.reshape(written, &dims)
+}
+
+/// `[batch, count]` positions that count up from one int64 of `starts` for each sequence.
+pub(super) fn positions_from(b: &mut Builder, starts: ValueId, count: &Dim) -> Result<ValueId> {
+    let starts = b.reshape(starts, &[b.tensor_type(starts)?.count(), Dim::ONE])?;
+    let counted = b.iota(DType::I64, count.clone())?;
+    b.add(starts, counted)
+}

@@ -1,0 +1,91 @@
+//! Rotary position embeddings.
+
+use super::heads::{self, dims_of};
+use crate::check;
+use crate::error::Result;
+use crate::ir::ops::Unary;
+use crate::ir::{Builder, ValueId};
+use crate::loader::onnx::ops::{Node, Outputs};
+use crate::tensor::{DType, Dim};
+
+/// Turns the leading pairs of each head of `[batch, positions, heads, width]`. `angles` are the cosines and sines,
+/// `[batch, positions, pairs]`. A pair is two neighbours if `interleaved`, else one element from each half.
+pub(super) fn rotate(b: &mut Builder, x: ValueId, angles: [ValueId; 2], interleaved: bool) -> Result<ValueId> {
+    let ([batch, positions, heads, width], dtype) = (dims_of(b, x, "the rotated tensor")?, b.dtype(x));
+    let [_, _, pairs] = dims_of(b, angles[0], "the cosines")?;
+    let (turned, two, wide) = (&pairs * 2, Dim::from(2), dtype.at_least_f32());
+    let (split, partner_axis) = if interleaved { ([pairs, two], 4) } else { ([two, pairs], 3) };
+    let [cos, sin] = angles.map(|table| {
+        let table = b.cast(table, wide)?;
+        b.unsqueeze(table, &[2, partner_axis])
+    });
+    // With the first of each pair of sines negated, both halves are `x * cos + partner * sin`.
+    let (cos, sin) = (cos?, sin?);
+    let negated = b.unary(Unary::Neg, sin)?;
+    let (cos, sin) = (b.concat(&[cos, cos], partner_axis)?, b.concat(&[negated, sin], partner_axis)?);
+    let [cos, sin] = [cos, sin].map(|table| {
+        let dims = [&b.dims(table)[..3], std::slice::from_ref(&turned)].concat();
+        b.reshape(table, &dims)
+    });
+
+    let front = b.narrow(x, 3, 0, &turned)?;
+    let (front, outer) = (b.cast(front, wide)?, [batch, positions, heads]);
+    let (paired, front_dims) = (b.reshape(front, &[&outer[..], &split].concat())?, b.dims(front).to_vec());
+    let partners = b.reverse(paired, partner_axis)?;
+    let partners = b.reshape(partners, &front_dims)?;
+    let (own, other) = (b.mul(front, cos?)?, b.mul(partners, sin?)?);
+    let y = b.add(own, other)?;
+    let y = b.cast(y, dtype)?;
+    if turned == width {
+        return Ok(y);
+    }
+    let rest = b.narrow(x, 3, &turned, width - &turned)?;
+    b.concat(&[y, rest], 3)
+}
+
+/// The rows of the cosine and sine tables for `positions`.
+pub(super) fn angles_at(b: &mut Builder, [cos, sin]: [ValueId; 2], positions: ValueId) -> Result<[ValueId; 2]> {
+    Ok([b.gather(cos, positions, 0)?, b.gather(sin, positions, 0)?])
+}
+
+/// Rotates the node's first input, which is `[batch, heads, positions, width]` or has `heads` heads packed.
+fn rotate_input(n: &Node<'_>, b: &mut Builder, heads: Dim, mut angles: [ValueId; 2]) -> Result<Outputs> {
+    let (x, interleaved) = (n.input(0)?, n.attr_or("interleaved", false)?);
+    let is_packed = b.rank(x) == 3;
+    check!(
+        !is_packed || heads != Dim::ZERO,
+        InvalidModel,
+        "expected the attribute \"num_heads\" for an input of rank 3"
+    )?;
+    let x = if is_packed { heads::unpack_heads(b, x, heads)? } else { heads::swap_heads_and_positions(b, x)? };
+    let turned = n.attr::<usize>("rotary_embedding_dim")?.filter(|&turned| turned > 0);
+    let pairs = turned.map_or_else(|| b.dims(x)[3].clone(), Dim::from).floor_div(2);
+    for table in &mut angles {
+        *table = b.narrow(*table, 2, 0, &pairs)?;
+    }
+    let y = rotate(b, x, angles, interleaved)?;
+    Ok(vec![if is_packed { heads::pack_heads(b, y)? } else { heads::swap_heads_and_positions(b, y)? }])
+}
+
+pub(super) fn standard(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+    let tables = [n.input(1)?, n.input(2)?];
+    let angles = n.optional(3).map_or(Ok(tables), |positions| angles_at(b, tables, positions))?;
+    rotate_input(n, b, n.attr_or::<usize>("num_heads", 0)?.into(), angles)
+}
+
+pub(super) fn microsoft(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+    check!(!n.attr_or("is_packed_batching", false)?, UnsupportedAttribute, "\"is_packed_batching\" is not supported")?;
+    check!(n.attr_or("scale", 1.0f32)? == 1.0, UnsupportedAttribute, "attribute \"scale\": only 1 is supported")?;
+    let [x, positions, cos, sin] = n.inputs()?;
+    check!(matches!(b.rank(x), 3 | 4), InvalidModel, "expected rank 3 or 4, found {}", b.ty(x))?;
+    let (dims, mut positions) = (b.dims(x).to_vec(), b.cast(positions, DType::I64)?);
+    if b.rank(positions) < 2 {
+        positions = heads::positions_from(b, positions, &dims[dims.len() - 2])?;
+    }
+    let heads = match n.attr_or::<usize>("num_heads", 0)? {
+        0 => dims[2].floor_div(&dims_of::<2>(b, cos, "the cosines")?[1] * 2),
+        heads => heads.into(),
+    };
+    let angles = angles_at(b, [cos, sin], positions)?;
+    rotate_input(n, b, heads, angles)
+}
