@@ -1,6 +1,7 @@
 //! The host's buffers for all of a graph's inputs and outputs, checked against the model.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -11,7 +12,7 @@ use crate::error::Result;
 use crate::runtime::{Network, Sizes};
 use crate::tensor::{Input, Output};
 
-/// Enough for most models to run without allocating.
+/// Enough for the runs of most models to allocate nothing.
 type Few<T> = SmallVec<[T; 4]>;
 
 /// The two lists of one call.
@@ -22,9 +23,9 @@ pub struct Descriptors<'a> {
 
 pub(super) struct Binding {
     sizes: Sizes,
-    inputs: Few<BoundInput>,
+    inputs: Vec<BoundInput>,
     /// Locked for a run, since kernels may keep partial results in an output.
-    outputs: Mutex<Few<HostTensor>>,
+    outputs: Mutex<Vec<HostTensor>>,
 }
 
 struct BoundInput {
@@ -35,18 +36,24 @@ struct BoundInput {
 
 impl Binding {
     /// Takes descriptors that are in the order of the network's ports.
-    pub fn new(network: &Network, Descriptors { inputs, outputs }: Descriptors<'_>) -> Outcome<Self> {
+    pub fn new(network: &Network, Descriptors { inputs, outputs }: Descriptors<'_>) -> Outcome<Arc<Self>> {
         let sizes = network.check_inputs(inputs.iter().map(Descriptor::layout))?;
         network.check_outputs(&sizes, outputs.iter().map(Descriptor::layout))?;
         inputs.iter().chain(&outputs).try_for_each(Descriptor::check_usable)?;
         let written = written_memory(&outputs)?;
         let bind =
             |Descriptor { tensor, .. }| BoundInput { is_overwritten: overlaps(&written, tensor.addresses()), tensor };
-        Ok(Self {
+        Ok(Arc::new(Self {
             sizes,
             inputs: inputs.into_iter().map(bind).collect(),
             outputs: Mutex::new(outputs.into_iter().map(|output| output.tensor).collect()),
-        })
+        }))
+    }
+
+    /// Whether this binds exactly these buffers, and no run is computing on it.
+    pub fn is_idle_on(&self, Descriptors { inputs, outputs }: &Descriptors<'_>) -> bool {
+        self.inputs.iter().map(|bound| &bound.tensor).eq(inputs.iter().map(|given| &given.tensor))
+            && self.outputs.try_lock().is_some_and(|bound| bound.iter().eq(outputs.iter().map(|given| &given.tensor)))
     }
 
     pub fn is_short(&self) -> bool {
@@ -57,11 +64,11 @@ impl Binding {
         let mut buffers = self.outputs.lock();
         let (mut inputs, mut outputs) = (Few::new(), Few::new());
         for BoundInput { tensor, is_overwritten } in &self.inputs {
-            let view = tensor.view()?;
+            let view = tensor.view();
             inputs.push(if *is_overwritten { Input::Owned(view.to_tensor()?.into()) } else { Input::Borrowed(view) });
         }
         for buffer in buffers.iter_mut() {
-            outputs.push(Output::Borrowed(buffer.view_mut()?));
+            outputs.push(Output::Borrowed(buffer.view_mut()));
         }
         network.compute(&self.sizes, &inputs, &mut outputs, trace)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::binding::Binding;
 use super::ports::Ports;
@@ -50,9 +50,7 @@ impl Graph {
 
     /// Accepts a run on the current binding, to start when `fence` has fired. Returns its output event.
     pub fn run_after(&self, fence: &Event) -> Outcome<Arc<Event>> {
-        let binding = self.state.lock().binding.clone();
-        let unbound = || failure!(ONNXIFI_STATUS_UNIDENTIFIED_NAME, "the graph's inputs and outputs are not bound");
-        let run = self.accept(binding.ok_or_else(unbound)?, None)?;
+        let run = self.accept(self.state.lock(), None)?;
         let done = Arc::clone(&run.done);
         if fence.has_succeeded() {
             run.start()?
@@ -96,22 +94,33 @@ impl Graph {
     }
 
     fn run_for_shapes(&self, inputs: &[Descriptor<'_>]) -> Result<Vec<Shape>> {
-        let inputs = inputs.iter().map(|input| input.tensor.view().map(Input::Borrowed)).collect::<Result<Vec<_>>>()?;
+        let inputs: Vec<_> = inputs.iter().map(|input| Input::Borrowed(input.tensor.view())).collect();
         let results = self.network.run_to_values(DEFAULT_PRIORITY, &inputs, None)?;
         results.iter().map(|result| Ok(result.tensor()?.shape().into())).collect()
     }
 
-    fn rebind(&self, descriptors: Outcome<Descriptors<'_>>) -> Outcome<Arc<Binding>> {
-        let binding = descriptors.and_then(|mut descriptors| {
-            self.sort(&mut descriptors)?;
-            Binding::new(&self.network, descriptors).map(Arc::new)
-        });
-        self.state.lock().binding = binding.as_ref().ok().cloned();
-        binding
+    /// Replaces the binding, and returns the state still locked so that a run can be accepted on it.
+    fn rebind(&self, descriptors: Outcome<Descriptors<'_>>) -> Outcome<MutexGuard<'_, State>> {
+        let clear = |_: &Failure| self.state.lock().binding = None;
+        let mut descriptors = descriptors.inspect_err(clear)?;
+        self.sort(&mut descriptors).inspect_err(clear)?;
+        // Most hosts pass the same buffers again and again, and checking them costs as much as a small model.
+        let state = self.state.lock();
+        if state.binding.as_ref().is_some_and(|current| current.is_idle_on(&descriptors)) {
+            return Ok(state);
+        }
+        drop(state);
+        let binding = Binding::new(&self.network, descriptors).inspect_err(clear)?;
+        let mut state = self.state.lock();
+        state.binding = Some(binding);
+        Ok(state)
     }
 
     /// Puts descriptors in the order of the ports. If no name is the graph's, the order given stands.
     fn sort(&self, Descriptors { inputs, outputs }: &mut Descriptors<'_>) -> Outcome {
+        if self.inputs.are_in_order(inputs) && self.outputs.are_in_order(outputs) {
+            return Ok(());
+        }
         let complete = inputs.len() == self.inputs().len() && outputs.len() == self.outputs().len();
         if complete && !self.knows_a_name_in(inputs) && !self.knows_a_name_in(outputs) {
             return Ok(());
@@ -124,12 +133,13 @@ impl Graph {
         descriptors.iter().any(|given| self.inputs.has(&given.name) || self.outputs.has(&given.name))
     }
 
-    fn accept(&self, binding: Arc<Binding>, trace: Option<TraceSink>) -> Outcome<Run> {
-        let done = Event::for_run();
-        let mut state = self.state.lock();
+    /// Records a run on the current binding.
+    fn accept(&self, mut state: MutexGuard<'_, State>, trace: Option<TraceSink>) -> Outcome<Run> {
         if state.is_closed {
             return Err(failure!(ONNXIFI_STATUS_INVALID_GRAPH, "the graph is being released"));
         }
+        let unbound = || failure!(ONNXIFI_STATUS_UNIDENTIFIED_NAME, "the graph's inputs and outputs are not bound");
+        let (binding, done) = (state.binding.clone().ok_or_else(unbound)?, Event::for_run());
         // Sweeping only when the list is full, and then leaving half of it free, takes constant time per run.
         if state.runs.len() == state.runs.capacity() {
             state.runs.retain(|run| !run.has_fired());

@@ -7,7 +7,6 @@ use std::ops::Range;
 use std::ptr;
 
 use super::{Outcome, failure};
-use crate::error::Result;
 use crate::tensor::{DType, Shape, TensorView, TensorViewMut};
 
 /// A checked `onnxTensorDescriptorV1`.
@@ -19,7 +18,7 @@ pub struct Descriptor<'a> {
 }
 
 /// A type and a shape whose size in bytes is known to be addressable.
-#[derive(Clone)]
+#[derive(PartialEq, Eq)]
 pub struct Layout {
     dtype: DType,
     shape: Shape,
@@ -28,13 +27,17 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(dtype: DType, sizes: &[u64]) -> Option<Self> {
-        let shape = sizes.iter().map(|&size| usize::try_from(size).ok()).collect::<Option<Shape>>()?;
+        let mut shape = Shape::new();
+        for &size in sizes {
+            shape.push(usize::try_from(size).ok()?);
+        }
         let bytes = crate::tensor::element_count(&shape).ok()?.checked_mul(dtype.size())?;
         Some(Self { dtype, shape, bytes })
     }
 }
 
 /// A borrowed buffer, which may be missing. Nothing is read from it until a view is taken.
+#[derive(PartialEq, Eq)]
 pub struct HostTensor {
     layout: Layout,
     address: usize,
@@ -73,18 +76,20 @@ impl HostTensor {
         unsafe { std::slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.layout.bytes) }
     }
 
-    pub(super) fn view(&self) -> Result<TensorView<'_>> {
-        TensorView::new(self.dtype(), self.shape(), self.bytes())
+    /// For a tensor that has passed [`Descriptor::check_usable`].
+    pub(super) fn view(&self) -> TensorView<'_> {
+        TensorView::trusted(self.dtype(), self.shape(), self.bytes())
     }
 
-    pub(super) fn view_mut(&mut self) -> Result<TensorViewMut<'_>> {
+    /// For a tensor that has passed [`Descriptor::check_usable`].
+    pub(super) fn view_mut(&mut self) -> TensorViewMut<'_> {
         let bytes = if self.layout.bytes == 0 || !self.is_present() {
             &mut []
         } else {
             // SAFETY: the promise made to `new`, and `&mut self` rules out another view through this tensor.
             unsafe { std::slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.address), self.layout.bytes) }
         };
-        TensorViewMut::new(self.dtype(), self.shape(), bytes)
+        TensorViewMut::trusted(self.dtype(), self.shape(), bytes)
     }
 }
 

@@ -91,9 +91,6 @@ impl Ports {
 
     /// Sorts `descriptors` by name into the ports' order, and checks that there is one for each.
     pub fn sort(&self, descriptors: &mut [Descriptor<'_>]) -> Outcome {
-        if self.are_in_order(descriptors) {
-            return Ok(());
-        }
         let role = self.role;
         let mut bound = vec![false; self.infos.len()];
         for Descriptor { name, .. } in descriptors.iter() {
