@@ -1,6 +1,12 @@
 //! What the GPU backend needs of a device. Everything above this module is the same for CUDA and OpenCL.
 
+#![allow(unsafe_code, reason = "calls into the vendors' libraries")]
+
+mod fork;
 mod library;
+mod opencl;
+#[cfg(test)]
+mod tests;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -8,10 +14,47 @@ use std::sync::Arc;
 pub use library::{Axis, Convolution, FusedAttention, Precision, Problem, Product, Routine};
 
 use crate::error::Result;
+use crate::options::DeviceKind;
 use crate::tensor::DeviceMemory;
 
 /// The name of the one kernel in each generated source.
 pub const ENTRY: &str = "run";
+
+/// The devices of a kind in the order of their ordinals, GPUs first. Empty if there is no driver.
+pub fn list(kind: DeviceKind) -> Vec<DeviceInfo> {
+    let found = match kind {
+        DeviceKind::OpenCl => opencl::list(),
+        DeviceKind::Cuda | DeviceKind::Cpu | DeviceKind::Interpreter => Ok(Vec::new()),
+    };
+    found.inspect_err(|error| log::debug!("{error}")).unwrap_or_default()
+}
+
+/// Opens the device at `ordinal` in [`list`], on the host's CUDA stream or in its OpenCL context if one is given.
+pub fn open(kind: DeviceKind, ordinal: usize, host: Option<HostHandle>) -> Result<Arc<dyn Driver>> {
+    match kind {
+        DeviceKind::OpenCl => opencl::open(ordinal, host),
+        DeviceKind::Cuda | DeviceKind::Cpu | DeviceKind::Interpreter => {
+            Err(crate::error!(DeviceUnavailable, "found no {kind} device"))
+        }
+    }
+}
+
+/// A host's `CUstream` or `cl_context`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct HostHandle(u64);
+
+impl HostHandle {
+    /// # Safety
+    /// `handle` is of the kind of device that it will be used with, and stays valid while the driver is open.
+    pub unsafe fn new(handle: u64) -> Self {
+        Self(handle)
+    }
+}
+
+/// A driver's own object behind one of this module's traits.
+fn own<T: Any>(object: &dyn Any) -> Result<&T> {
+    object.downcast_ref().ok_or_else(|| crate::error!(Internal, "a driver was given another driver's object"))
+}
 
 /// The language of a driver's compiler.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

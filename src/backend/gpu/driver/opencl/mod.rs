@@ -1,0 +1,165 @@
+//! The driver for any OpenCL 1.2 device.
+//!
+//! It calls `cl3`, the function layer of `opencl3`, because a host's context and buffers arrive as bare handles.
+
+mod devices;
+mod handles;
+mod queue;
+
+use std::ffi::CString;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use cl3::types::cl_device_id;
+use cl3::{context, kernel, memory, program};
+use devices::Found;
+use handles::{Handle, Status};
+use parking_lot::Mutex;
+use queue::CommandQueue;
+
+use super::fork::Owner;
+use super::{Allocation, DeviceInfo, Driver, ENTRY, Function, HostHandle, Location, Queue};
+use crate::error::{Context, Result};
+use crate::options::DeviceKind;
+use crate::tensor::DeviceMemory;
+use crate::{check, error};
+
+static OWNER: Owner = Owner::new(DeviceKind::OpenCl);
+
+pub(super) fn list() -> Result<Vec<DeviceInfo>> {
+    Ok(devices::find()?.into_iter().map(|device| device.info).collect())
+}
+
+pub(super) fn open(ordinal: usize, host: Option<HostHandle>) -> Result<Arc<dyn Driver>> {
+    let mut found = devices::find()?;
+    let count = found.len();
+    check!(count > 0, DeviceUnavailable, "found no OpenCL device")?;
+    check!(ordinal < count, DeviceUnavailable, "expected an OpenCL device below {count}, found {ordinal}")?;
+    let device = found.swap_remove(ordinal);
+    let context = match host {
+        Some(host) => share_context(host, &device)?,
+        None => {
+            let raw = context::create_context(&[device.id as _], null(), None, null_mut()).of("clCreateContext")?;
+            // SAFETY: a new context.
+            unsafe { Handle::new(raw, context::release_context) }
+        }
+    };
+    let first_touch = Mutex::new(CommandQueue::new(&context, device.id as _)?);
+    Ok(Arc::new(OpenCl { first_touch, context, device }))
+}
+
+fn share_context(host: HostHandle, device: &Found) -> Result<Handle> {
+    let raw = host.0 as _;
+    let members = context::get_context_info(raw, context::CL_CONTEXT_DEVICES).map(|ids| ids.to_vec_intptr());
+    let holds_device = members.is_ok_and(|ids| ids.contains(&(device.id as isize)));
+    check!(holds_device, InvalidOption, "the host's OpenCL context does not hold {}", device.info.name)?;
+    // SAFETY: the promise of `HostHandle`, and the reference that is released is the one taken here.
+    unsafe {
+        context::retain_context(raw).of("clRetainContext")?;
+        Ok(Handle::new(raw, context::release_context))
+    }
+}
+
+struct OpenCl {
+    /// Drivers back a buffer with memory on its first use, which this queue brings forward.
+    first_touch: Mutex<CommandQueue>,
+    context: Handle,
+    device: Found,
+}
+
+struct Buffer(Handle);
+
+impl Allocation for Buffer {
+    fn start(&self) -> Location {
+        Location { base: self.0.raw() as u64, offset: 0 }
+    }
+}
+
+/// Arguments are state of the kernel, so the lock is held from setting them until the launch is queued.
+struct Kernel(Mutex<Handle>);
+
+impl Function for Kernel {}
+
+impl OpenCl {
+    fn id(&self) -> cl_device_id {
+        self.device.id as _
+    }
+
+    /// Takes over a new program and builds it.
+    fn build(&self, raw: program::cl_program) -> Result<Handle> {
+        // SAFETY: both callers pass a program that they have just made.
+        let built = unsafe { Handle::new(raw, program::release_program) };
+        // Some compilers print their warnings to the host's standard error.
+        let flags = match self.device.rounds_division {
+            true => c"-cl-std=CL1.2 -w -cl-fp32-correctly-rounded-divide-sqrt",
+            false => c"-cl-std=CL1.2 -w",
+        };
+        program::build_program(raw, &[self.id()], flags, None, null_mut()).of("clBuildProgram").map_err(|error| {
+            let log = program::get_program_build_info(raw, self.id(), program::CL_PROGRAM_BUILD_LOG);
+            crate::Error::new(error.kind(), format!("{error}:\n{}", log.map(String::from).unwrap_or_default()))
+        })?;
+        Ok(built)
+    }
+}
+
+impl Driver for OpenCl {
+    fn info(&self) -> &DeviceInfo {
+        &self.device.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        OWNER.check()?;
+        let place = || format!("allocating {bytes} bytes on {}", self.info().name);
+        // SAFETY: no host pointer is given, and the buffer is new.
+        let buffer = unsafe {
+            let raw = memory::create_buffer(self.context.raw(), memory::CL_MEM_READ_WRITE, bytes.max(1), null_mut());
+            Buffer(Handle::new(raw.of("clCreateBuffer").within(place)?, memory::release_mem_object))
+        };
+        let mut queue = self.first_touch.lock();
+        queue.upload(buffer.start(), &[(0, &[0])]).and_then(|()| queue.finish()).within(place)?;
+        Ok(Box::new(buffer))
+    }
+
+    fn compile(&self, source: &str) -> Result<Vec<u8>> {
+        OWNER.check()?;
+        let raw = program::create_program_with_source(self.context.raw(), &[source]).of("clCreateProgramWithSource")?;
+        let built = self.build(raw)?;
+        let binaries = program::get_program_info(built.raw(), program::CL_PROGRAM_BINARIES).of("clGetProgramInfo")?;
+        // A host's context may hold other devices, which have no binary.
+        let binary = binaries.to_vec_vec_uchar().into_iter().find(|binary| !binary.is_empty());
+        binary.ok_or_else(|| error!(Internal, "the compiler of {} gave no binary", self.info().name))
+    }
+
+    fn load(&self, binary: &[u8]) -> Result<Arc<dyn Function>> {
+        OWNER.check()?;
+        // SAFETY: the device is in the context.
+        let raw = unsafe { program::create_program_with_binary(self.context.raw(), &[self.id()], &[binary]) };
+        let built = self.build(raw.of("clCreateProgramWithBinary")?)?;
+        let entry = CString::new(ENTRY).unwrap_or_default();
+        let raw = kernel::create_kernel(built.raw(), &entry).of("clCreateKernel")?;
+        // SAFETY: a new kernel, which keeps its program alive.
+        Ok(Arc::new(Kernel(Mutex::new(unsafe { Handle::new(raw, kernel::release_kernel) }))))
+    }
+
+    fn new_queue(&self) -> Result<Box<dyn Queue>> {
+        OWNER.check()?;
+        Ok(Box::new(CommandQueue::new(&self.context, self.id())?))
+    }
+
+    fn locate(&self, memory: DeviceMemory, bytes: usize) -> Result<Location> {
+        OWNER.check()?;
+        let DeviceMemory::OpenCl(base) = memory else {
+            return Err(error!(InvalidData, "expected an OpenCL buffer, found {memory:x?}"));
+        };
+        if bytes > 0 {
+            let get = |key| {
+                memory::get_mem_object_info(base as _, key).map_err(|_| error!(InvalidData, "{base:#x} is no cl_mem"))
+            };
+            let is_ours = get(memory::CL_MEM_CONTEXT)?.to_ptr() == self.context.raw() as isize;
+            check!(is_ours, InvalidData, "the buffer is not in the OpenCL context that the backend was given")?;
+            let size = get(memory::CL_MEM_SIZE)?.to_size();
+            check!(size >= bytes, InvalidData, "the tensor takes {bytes} bytes, its OpenCL buffer has {size}")?;
+        }
+        Ok(Location { base, offset: 0 })
+    }
+}
