@@ -1,8 +1,7 @@
 //! Copies whole slices by index.
 
-use bytemuck::Pod;
-
 use super::GRAIN_BYTES;
+use super::walk::pieces;
 use crate::pool;
 use crate::simd::{self, CACHE_LINE};
 
@@ -12,30 +11,35 @@ const PREFETCHED_BYTES: usize = 4 * CACHE_LINE;
 
 /// Takes `[outer, len, slice_bytes]` to `[outer, indices, slice_bytes]`. Every index is below `len`.
 pub fn gather(data: &[u8], len: usize, slice_bytes: usize, indices: &[usize], out: &mut [u8]) {
-    pool::for_each_rows(out, slice_bytes, GRAIN_BYTES.div_ceil(slice_bytes + 32), |slices, mut out| {
-        let (mut outer, mut first) = (slices.start / indices.len(), slices.start % indices.len());
-        while !out.is_empty() {
-            let part;
-            (part, out) = out.split_at_mut(out.len().min((indices.len() - first) * slice_bytes));
-            let (table, indices) = (&data[outer * len * slice_bytes..][..len * slice_bytes], &indices[first..]);
-            match slice_bytes {
-                1 => pick::<[u8; 1]>(table, indices, part),
-                2 => pick::<[u8; 2]>(table, indices, part),
-                4 => pick::<[u8; 4]>(table, indices, part),
-                8 => pick::<[u8; 8]>(table, indices, part),
-                _ => pick_slices(table, slice_bytes, indices, part),
-            }
-            (outer, first) = (outer + 1, 0);
+    pool::for_each_rows(out, slice_bytes, GRAIN_BYTES.div_ceil(slice_bytes + 32), |slices, out| {
+        for (outer, within, done) in pieces(slices, indices.len()) {
+            let table = &data[outer * len * slice_bytes..][..len * slice_bytes];
+            let out = &mut out[done * slice_bytes..][..within.len() * slice_bytes];
+            pick_slices(table, slice_bytes, &indices[within], out);
         }
     });
 }
 
-fn pick<T: Pod>(table: &[u8], indices: &[usize], out: &mut [u8]) {
-    let table: &[T] = bytemuck::cast_slice(table);
-    bytemuck::cast_slice_mut(out).iter_mut().zip(indices).for_each(|(out, &index)| *out = table[index]);
+/// Copies the slices of `table` that `indices` name, on the calling thread.
+pub fn pick_slices(table: &[u8], slice_bytes: usize, indices: &[usize], out: &mut [u8]) {
+    match slice_bytes {
+        1 => pick::<1>(table, indices, out),
+        2 => pick::<2>(table, indices, out),
+        4 => pick::<4>(table, indices, out),
+        8 => pick::<8>(table, indices, out),
+        12 => pick::<12>(table, indices, out),
+        16 => pick::<16>(table, indices, out),
+        64 => pick::<64>(table, indices, out),
+        _ => pick_long(table, slice_bytes, indices, out),
+    }
 }
 
-fn pick_slices(table: &[u8], slice_bytes: usize, indices: &[usize], out: &mut [u8]) {
+fn pick<const BYTES: usize>(table: &[u8], indices: &[usize], out: &mut [u8]) {
+    let table = table.as_chunks::<BYTES>().0;
+    out.as_chunks_mut().0.iter_mut().zip(indices).for_each(|(out, &index)| *out = table[index]);
+}
+
+fn pick_long(table: &[u8], slice_bytes: usize, indices: &[usize], out: &mut [u8]) {
     for (at, out) in out.chunks_exact_mut(slice_bytes).enumerate() {
         if let Some(&later) = indices.get(at + LOOKAHEAD) {
             for offset in (0..slice_bytes.min(PREFETCHED_BYTES)).step_by(CACHE_LINE) {

@@ -8,9 +8,10 @@ use std::ops::Range;
 
 use super::GRAIN_BYTES;
 use super::activation::Activation;
-use super::depthwise::{Band, Depthwise, pieces};
+use super::depthwise::{Band, Depthwise};
 use super::gemm::{self, Addend, Epilogue, Matrix, PackedMatrices, TileShape, Unpacked};
 use super::slide::Slide;
+use super::walk::pieces;
 use crate::error::Result;
 use crate::pool;
 use crate::simd::{self, Level};

@@ -95,3 +95,12 @@ impl<const N: usize> Axis<N> {
         offsets.iter_mut().zip(self.strides).for_each(|(offset, stride)| *offset += steps * stride);
     }
 }
+
+/// Cuts `range` at the multiples of `period`. Gives each piece's period, its place in it, and the count before it.
+pub fn pieces(range: Range<usize>, period: usize) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
+    (range.start / period..range.end.div_ceil(period)).map(move |index| {
+        let (start, end) = (range.start.max(index * period), range.end.min((index + 1) * period));
+        (index, start - index * period..end - index * period, start - range.start)
+    })
+}
+

@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use super::activation::Activation;
 use super::slide::Slide;
+use super::walk::pieces;
 use super::{GRAIN_BYTES, copy};
 use crate::pool;
 use crate::simd::{self, Isa, Level, MAX_LANES};
@@ -177,14 +178,6 @@ struct Rows<'a> {
     residual: Option<*const f32>,
     bounds: (f32, f32),
     out: *mut f32,
-}
-
-/// Cuts `range` at the multiples of `period`. Gives each piece's period, its place in it, and the count before it.
-pub(super) fn pieces(range: Range<usize>, period: usize) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
-    (range.start / period..range.end.div_ceil(period)).map(move |index| {
-        let (start, end) = (range.start.max(index * period), range.end.min((index + 1) * period));
-        (index, start - index * period..end - index * period, start - range.start)
-    })
 }
 
 #[cfg(test)]

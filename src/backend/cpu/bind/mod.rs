@@ -7,6 +7,9 @@ mod product;
 mod recommender;
 mod recurrent;
 mod reduce;
+mod indexing;
+mod order;
+mod resize;
 mod separable;
 mod sizes;
 #[cfg(test)]
@@ -25,6 +28,9 @@ const FAMILIES: &[&[Binding]] = &[
     movement::BINDINGS,
     recommender::BINDINGS,
     reduce::BINDINGS,
+    indexing::BINDINGS,
+    order::BINDINGS,
+    resize::BINDINGS,
     separable::BINDINGS,
     window::BINDINGS,
     product::BINDINGS,

@@ -1,22 +1,20 @@
-//! Operators that move elements of any type: views, concatenation, padding and gathering.
+//! Operators that move elements of any type: views, concatenation and padding.
 
 use smallvec::SmallVec;
 
 use crate::backend::cpu::kernel::{Binding, Kernel, Site};
 use crate::error::Result;
 use crate::ir::View;
-use crate::ir::ops::{Concat, Gather, Pad, PadMode, Reshape, view_through, wrap_index};
+use crate::ir::ops::{Concat, Pad, PadMode, Reshape, view_through};
 use crate::kernels::copy::{self, Layout};
 use crate::kernels::walk::contiguous_strides;
-use crate::kernels::{gather, join};
-use crate::pool;
-use crate::tensor::{DType, TensorView};
+use crate::kernels::join;
+use crate::tensor::TensorView;
 
 pub(super) const BINDINGS: &[Binding] = &[
     Binding { accepts: |site| view_of(site).is_some(), prepare: copy_view },
     Binding { accepts: |site| site.op::<Concat>().is_some(), prepare: concat },
     Binding { accepts: |site| site.op::<Pad>().is_some(), prepare: pad },
-    Binding { accepts: |site| site.op::<Gather>().is_some() && is_index(site.dtype(1)), prepare: gather },
 ];
 
 fn view_of(site: &Site<'_>) -> Option<View> {
@@ -63,48 +61,13 @@ fn pad(site: &Site<'_>) -> Result<Kernel> {
     }))
 }
 
-fn gather(site: &Site<'_>) -> Result<Kernel> {
-    let axis = site.accepted::<Gather>().axis;
-    Ok(Kernel::new(move |call| {
-        let (data, len) = (&call.inputs[0], call.inputs[0].shape()[axis]);
-        let slice_bytes = data.shape()[axis + 1..].iter().product::<usize>() * data.dtype().size();
-        with_positions(&call.inputs[1], len, |positions| {
-            gather::gather(data.bytes(), len, slice_bytes, positions, call.outputs[0].bytes_mut());
-        })
-    }))
-}
-
-pub(super) fn is_index(dtype: DType) -> bool {
-    matches!(dtype, DType::I64 | DType::I32)
-}
-
-/// Lends `work` the positions that `indices` name on an axis of `len`, or fails on one that lies outside it.
-pub(super) fn with_positions(indices: &TensorView<'_>, len: usize, work: impl FnOnce(&[usize])) -> Result<()> {
-    fn resolve<T: Copy + Into<i64>>(indices: &[T], len: usize, positions: &mut [usize]) -> Result<()> {
-        let mut all_inside = true;
-        for (position, &index) in positions.iter_mut().zip(indices) {
-            *position = (index.into() as usize).wrapping_add(if index.into() < 0 { len } else { 0 });
-            all_inside &= *position < len;
-        }
-        if all_inside { Ok(()) } else { indices.iter().try_for_each(|&index| wrap_index(index.into(), len).map(drop)) }
-    }
-    pool::with_scratch(indices.shape().iter().product(), |positions| {
-        match indices.dtype() {
-            DType::I64 => resolve(indices.as_slice::<i64>(), len, positions)?,
-            _ => resolve(indices.as_slice::<i32>(), len, positions)?,
-        }
-        work(positions);
-        Ok(())
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::backend::cpu::bind::testing::{Case, random_shape};
     use crate::ir::ops::Span;
     use crate::kernels::testing::sweep;
-    use crate::tensor::Dim;
+    use crate::tensor::{DType, Dim};
 
     const TYPES: [DType; 4] = [DType::F32, DType::U8, DType::F16, DType::I64];
 
@@ -133,19 +96,6 @@ mod tests {
             let inputs = [case.random(random, dtype, &shape, 99.0), case.random(random, dtype, &[], 2.0)];
             let padded = case.b.apply(Pad { mode, pads }, &inputs[..if mode == PadMode::Constant { 2 } else { 1 }]);
             case.check(&[padded.unwrap()], 0.0);
-        });
-    }
-
-    #[test]
-    fn gathers_and_their_errors_match_the_reference() {
-        sweep(20, |random| {
-            let (mut case, dtype, shape) = (Case::default(), random.pick(&TYPES), random_shape(random, 100));
-            let (axis, index_type) = (random.size(0, shape.len() - 1), random.pick(&[DType::I32, DType::I64]));
-            let (count, reach) = (random.size(1, 40), shape[axis] as f32 * random.pick(&[1.0, 1.0, 1.0, 2.0]));
-            let (x, indices) =
-                (case.random(random, dtype, &shape, 99.0), case.random(random, index_type, &[count], reach));
-            let gathered = case.b.gather(x, indices, axis).unwrap();
-            case.check(&[gathered], 0.0);
         });
     }
 }

@@ -1,11 +1,12 @@
-//! Operators on the lines of a tensor: reductions, searches, softmax and layer normalization.
+//! Operators on the lines of a tensor: reductions, searches, softmax and normalization.
 
 use bytemuck::Pod;
 
 use crate::backend::cpu::kernel::{Binding, Kernel, Site};
 use crate::error::Result;
-use crate::ir::ops::{ArgReduce, LayerNorm, Reduce, Reduction, Softmax};
+use crate::ir::ops::{ArgReduce, GroupMoments, LayerNorm, Reduce, Reduction, Softmax};
 use crate::kernels::arg_reduce::Search;
+use crate::kernels::moments::Moments;
 use crate::kernels::norm::RowNorm;
 use crate::kernels::{reduce, softmax};
 use crate::tensor::DType;
@@ -19,6 +20,7 @@ pub(super) const BINDINGS: &[Binding] = &[
     Binding { accepts: is_plain_search, prepare: search },
     Binding { accepts: |site| site.is_f32::<Softmax>(), prepare: softmax },
     Binding { accepts: |site| site.is_f32::<LayerNorm>(), prepare: layer_norm },
+    Binding { accepts: |site| site.op::<GroupMoments>().is_some() && site.dtype(0) == DType::F32, prepare: moments },
 ];
 
 /// The length of `axis` and the number of elements within each of its positions.
@@ -99,6 +101,18 @@ fn layer_norm(site: &Site<'_>) -> Result<Kernel> {
     }))
 }
 
+fn moments(site: &Site<'_>) -> Result<Kernel> {
+    let GroupMoments { epsilon } = *site.accepted();
+    Ok(Kernel::new(move |call| {
+        let (&[_, positions, groups, group_len], [means, factors]) = (call.inputs[0].shape(), call.outputs) else {
+            unreachable!("the type rule asks for rank 4 and gives two outputs")
+        };
+        let moments = Moments { positions, channels: groups * group_len, group_len, epsilon };
+        moments.run(call.inputs[0].as_slice(), means.as_mut_slice(), factors.as_mut_slice());
+        Ok(())
+    }))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -132,6 +146,18 @@ mod tests {
                 ArgReduce { axis: random.size(0, shape.len() - 1), greatest: random.flag(), last: random.flag() };
             let found = case.b.apply(search, &[x]).unwrap();
             case.check(&[found], 0.0);
+        });
+    }
+
+    #[test]
+    fn moments_match_their_decomposition_even_far_from_zero() {
+        sweep(8, |random| {
+            let (mut case, offset) = (Case::default(), random.pick(&[0.0, 500.0]));
+            let shape = [2, random.pick(&[0, 1, 9, 140, 260]), random.size(1, 3), random.pick(&[1, 3])];
+            let values: Vec<f32> = random.floats(shape.iter().product(), 1.0).iter().map(|x| x + offset).collect();
+            let x = case.feed(Tensor::from_slice(&shape, &values).unwrap());
+            let outputs = case.b.add_node(std::sync::Arc::new(GroupMoments { epsilon: 1e-3 }), &[x]).unwrap();
+            case.check(&outputs, 1e-5);
         });
     }
 

@@ -1,0 +1,156 @@
+//! Gathering and scattering.
+
+use crate::backend::cpu::kernel::{Binding, Call, Kernel, Site};
+use crate::error::Result;
+use crate::ir::ops::{Binary, Gather, GatherElements, GatherND, ScatterElements, ScatterND};
+use crate::kernels::places::{self, Places};
+use crate::kernels::{copy, gather};
+use crate::pool;
+use crate::tensor::{DType, TensorView};
+
+pub(super) const BINDINGS: &[Binding] = &[
+    Binding { accepts: |site| site.op::<Gather>().is_some() && has_plain_indices(site), prepare: gather_slices },
+    Binding { accepts: |site| gathering(site).is_some() && has_plain_indices(site), prepare: gather_places },
+    Binding { accepts: |site| scattering(site).is_some() && has_plain_indices(site), prepare: scatter },
+];
+
+#[derive(Clone, Copy)]
+enum Indexing {
+    Elements { axis: usize },
+    Tuples { batch_axes: usize },
+}
+
+/// Merges the updates into the output.
+type Merge = fn(&Places<'_>, Call<'_, '_>) -> Result<()>;
+
+fn has_plain_indices(site: &Site<'_>) -> bool {
+    matches!(site.dtype(1), DType::I64 | DType::I32)
+}
+
+fn with_indices(indices: TensorView<'_>, work: impl FnOnce(&[i64]) -> Result<()>) -> Result<()> {
+    if indices.dtype() == DType::I64 {
+        return work(indices.as_slice());
+    }
+    let narrow = indices.as_slice::<i32>();
+    pool::with_scratch(narrow.len(), |wide: &mut [i64]| {
+        wide.iter_mut().zip(narrow).for_each(|(wide, &index)| *wide = index.into());
+        work(wide)
+    })
+}
+
+fn gather_slices(site: &Site<'_>) -> Result<Kernel> {
+    let axis = site.accepted::<Gather>().axis;
+    Ok(Kernel::new(move |call| {
+        let (data, len) = (&call.inputs[0], call.inputs[0].shape()[axis]);
+        let slice_bytes = data.shape()[axis + 1..].iter().product::<usize>() * data.dtype().size();
+        with_indices(call.inputs[1], |indices| {
+            pool::with_scratch(indices.len(), |positions| {
+                places::resolve(indices, len, positions)?;
+                gather::gather(data.bytes(), len, slice_bytes, positions, call.outputs[0].bytes_mut());
+                Ok(())
+            })
+        })
+    }))
+}
+
+impl Indexing {
+    fn with_places(self, inputs: &[TensorView<'_>], work: impl FnOnce(&Places<'_>) -> Result<()>) -> Result<()> {
+        let (shape, index_shape) = (inputs[0].shape(), inputs[1].shape());
+        with_indices(inputs[1], |indices| {
+            work(&match self {
+                Self::Elements { axis } => Places::of_elements(shape, axis, index_shape, indices),
+                Self::Tuples { batch_axes } => Places::of_tuples(shape, batch_axes, index_shape, indices),
+            })
+        })
+    }
+}
+
+fn gathering(site: &Site<'_>) -> Option<Indexing> {
+    let elements = site.op().map(|&GatherElements { axis }| Indexing::Elements { axis });
+    elements.or_else(|| site.op().map(|&GatherND { batch_axes }| Indexing::Tuples { batch_axes }))
+}
+
+fn gather_places(site: &Site<'_>) -> Result<Kernel> {
+    let indexing = gathering(site).expect("the binding accepted this node");
+    Ok(Kernel::new(move |call| {
+        indexing.with_places(call.inputs, |places| places.gather(call.inputs[0].bytes(), call.outputs[0].bytes_mut()))
+    }))
+}
+
+fn scattering(site: &Site<'_>) -> Option<(Indexing, Merge)> {
+    macro_rules! merge {
+        ($function:expr) => {
+            |places, call| places.scatter(call.inputs[2].as_slice(), call.outputs[0].as_mut_slice(), $function)
+        };
+    }
+    let elements = site.op().map(|&ScatterElements { axis, combine }| (Indexing::Elements { axis }, combine));
+    let tuples = || site.op().map(|&ScatterND { combine }| (Indexing::Tuples { batch_axes: 0 }, combine));
+    let (indexing, combine) = elements.or_else(tuples)?;
+    let merge: Merge = match (combine, site.dtype(0)) {
+        (None, dtype) if dtype.size() == 1 => merge!(|_, new: u8| new),
+        (None, dtype) if dtype.size() == 2 => merge!(|_, new: u16| new),
+        (None, dtype) if dtype.size() == 4 => merge!(|_, new: u32| new),
+        (None, DType::I64 | DType::U64 | DType::F64) => merge!(|_, new: u64| new),
+        (Some(Binary::Add), DType::F32) => merge!(|old: f32, new| old + new),
+        (Some(Binary::Max), DType::F32) => merge!(|old: f32, new| if old > new || old.is_nan() { old } else { new }),
+        (Some(Binary::Add), DType::I64) => merge!(i64::wrapping_add),
+        _ => return None,
+    };
+    Some((indexing, merge))
+}
+
+fn scatter(site: &Site<'_>) -> Result<Kernel> {
+    let (indexing, merge) = scattering(site).expect("the binding accepted this node");
+    Ok(Kernel::new(move |call| {
+        copy::copy_all(call.inputs[0].bytes(), call.outputs[0].bytes_mut());
+        indexing.with_places(call.inputs, |places| merge(places, call))
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cpu::bind::testing::{Case, random_shape};
+    use crate::kernels::testing::sweep;
+
+    const TYPES: [DType; 4] = [DType::F32, DType::U8, DType::F16, DType::I64];
+
+    #[test]
+    fn indexing_along_an_axis_and_its_errors_match_the_reference() {
+        sweep(30, |random| {
+            let (mut case, dtype, shape) = (Case::default(), random.pick(&TYPES), random_shape(random, 300));
+            let (axis, index_type) = (random.size(0, shape.len() - 1), random.pick(&[DType::I32, DType::I64]));
+            let mut index_shape: Vec<usize> = shape.iter().map(|&len| random.pick(&[len, len.div_ceil(2)])).collect();
+            index_shape[axis] = random.size(1, 9);
+            let (x, updates) = (case.random(random, dtype, &shape, 99.0), case.random(random, dtype, &index_shape, 99.0));
+            let reach = shape[axis] as f32 * random.pick(&[1.0, 1.0, 1.0, 2.0]);
+            let list = case.random(random, index_type, &[11], reach);
+            let indices = case.random(random, index_type, &index_shape, shape[axis] as f32);
+            let combine = Some(Binary::Add).filter(|_| dtype.size() >= 4 && random.flag());
+            let outputs = [
+                case.b.gather(x, list, axis),
+                case.b.apply(GatherElements { axis }, &[x, indices]),
+                case.b.apply(ScatterElements { axis, combine }, &[x, indices, updates]),
+            ];
+            case.check(&outputs.map(Result::unwrap), 1e-4);
+        });
+    }
+
+    #[test]
+    fn indexing_by_tuples_and_its_errors_match_the_reference() {
+        sweep(20, |random| {
+            let (mut case, dtype, shape) = (Case::default(), random.pick(&TYPES), random_shape(random, 30));
+            let batch_axes = random.size(0, 1).min(shape.len() - 1);
+            let (length, count) = (random.size(1, shape.len() - batch_axes), random.size(1, 9));
+            let reach = *shape[batch_axes..][..length].iter().min().unwrap() as f32 * random.pick(&[1.0, 1.0, 2.0]);
+            let x = case.random(random, dtype, &shape, 99.0);
+            let indices = case.random(random, DType::I64, &[&shape[..batch_axes], &[count, length]].concat(), reach);
+            let mut outputs = vec![case.b.apply(GatherND { batch_axes }, &[x, indices]).unwrap()];
+            if batch_axes == 0 {
+                let updates = case.random(random, dtype, &[&[count], &shape[length..]].concat(), 99.0);
+                outputs.push(case.b.apply(ScatterND { combine: None }, &[x, indices, updates]).unwrap());
+            }
+            case.check(&outputs, 0.0);
+        });
+    }
+}

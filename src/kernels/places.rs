@@ -1,0 +1,116 @@
+//! Gathering and scattering by an index for each element, or by tuples of indices. Indices may count from the end.
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+
+use super::walk::{Axis, Walk, contiguous_strides, pieces};
+use super::{GRAIN_BYTES, gather};
+use crate::error::Result;
+use crate::ir::ops::wrap_index;
+use crate::pool;
+
+/// How many places are worked out at a time.
+const BATCH: usize = 512;
+
+/// The slices of a row-major tensor that some indices name, in order.
+pub struct Places<'a> {
+    indices: &'a [i64],
+    count: usize,
+    /// The elements in a slice.
+    slice_len: usize,
+    scheme: Scheme<'a>,
+}
+
+enum Scheme<'a> {
+    /// The walks give each index's own offset in the data, apart from the indexed axis.
+    Elements { rows: Walk<1>, columns: Axis<1>, len: usize, stride: usize },
+    Tuples { axes: &'a [usize], per_batch: usize },
+}
+
+impl<'a> Places<'a> {
+    /// Each index replaces its own coordinate along `axis`.
+    pub fn of_elements(shape: &[usize], axis: usize, index_shape: &[usize], indices: &'a [i64]) -> Self {
+        let (mut strides, mut rows) = (contiguous_strides(shape), Walk::default());
+        let stride = std::mem::take(&mut strides[axis]) as usize;
+        index_shape.iter().zip(strides).for_each(|(&len, stride)| rows.push(Axis { len, strides: [stride] }));
+        let scheme = Scheme::Elements { columns: rows.pop(), rows, len: shape[axis], stride };
+        Self { indices, count: indices.len(), slice_len: 1, scheme }
+    }
+
+    /// The last axis of the indices holds the coordinates of a slice, after `batch_axes` axes that both share.
+    pub fn of_tuples(shape: &'a [usize], batch_axes: usize, index_shape: &[usize], indices: &'a [i64]) -> Self {
+        let (tuples, length) = index_shape.split_at(index_shape.len() - 1);
+        let (axes, slice) = shape[batch_axes..].split_at(length[0]);
+        let scheme = Scheme::Tuples { axes, per_batch: tuples[batch_axes..].iter().product() };
+        Self { indices, count: tuples.iter().product(), slice_len: slice.iter().product(), scheme }
+    }
+
+    /// Copies the slices from `data` to `out`.
+    pub fn gather(&self, data: &[u8], out: &mut [u8]) -> Result<()> {
+        let (slice_bytes, outcome) = (out.len() / self.count, Mutex::new(Ok(())));
+        pool::for_each_rows(out, slice_bytes, GRAIN_BYTES.div_ceil(slice_bytes + 48), |slices, out| {
+            let mut places = [0; BATCH];
+            for (first, out) in slices.step_by(BATCH).zip(out.chunks_mut(BATCH * slice_bytes)) {
+                let places = &mut places[..out.len() / slice_bytes];
+                match self.locate(first, places) {
+                    Ok(()) => gather::pick_slices(data, slice_bytes, places, out),
+                    failed => return *outcome.lock() = failed,
+                }
+            }
+        });
+        outcome.into_inner()
+    }
+
+    /// Merges each slice of `updates` into its place in `data`, in order.
+    pub fn scatter<T: Pod>(&self, updates: &[T], data: &mut [T], merge: impl Fn(T, T) -> T) -> Result<()> {
+        if updates.is_empty() {
+            return Ok(());
+        }
+        let (mut places, len) = ([0; BATCH], self.slice_len);
+        for (first, updates) in (0..).step_by(BATCH).zip(updates.chunks(BATCH * len)) {
+            let places = &mut places[..updates.len() / len];
+            self.locate(first, places)?;
+            for (&place, update) in places.iter().zip(updates.chunks_exact(len)) {
+                data[place * len..][..len].iter_mut().zip(update).for_each(|(old, &new)| *old = merge(*old, new));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the places from number `first` on, counted in slices.
+    fn locate(&self, first: usize, places: &mut [usize]) -> Result<()> {
+        match &self.scheme {
+            Scheme::Elements { rows, columns, len, stride } => {
+                let range = first..first + places.len();
+                resolve(&self.indices[range.clone()], *len, places)?;
+                let mut parts = pieces(range.clone(), columns.len);
+                rows.visit(first / columns.len..range.end.div_ceil(columns.len), |[row]| {
+                    let Some((_, within, done)) = parts.next() else { return };
+                    for (place, column) in places[done..][..within.len()].iter_mut().zip(within) {
+                        *place = *place * stride + row as usize + column * columns.strides[0] as usize;
+                    }
+                });
+            }
+            Scheme::Tuples { axes, per_batch } => {
+                for (tuple, place) in (first..).zip(places) {
+                    let mut coordinates = self.indices[tuple * axes.len()..].iter().zip(*axes);
+                    *place = coordinates.try_fold(tuple / per_batch, |at, (&index, &len)| wrap_index(index, len).map(|index| at * len + index))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Writes the positions that `indices` name on an axis of `len`, or fails on one that lies outside it.
+pub fn resolve(indices: &[i64], len: usize, positions: &mut [usize]) -> Result<()> {
+    let all_inside = crate::simd::dispatch!(crate::simd::level(), |_isa| {
+        let mut all_inside = true;
+        for (position, &index) in positions.iter_mut().zip(indices) {
+            *position = (index as usize).wrapping_add(if index < 0 { len } else { 0 });
+            all_inside &= *position < len;
+        }
+        all_inside
+    });
+    if all_inside { Ok(()) } else { indices.iter().try_for_each(|&index| wrap_index(index, len).map(drop)) }
+}

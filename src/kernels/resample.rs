@@ -1,0 +1,84 @@
+//! Resampling along one axis, from a table of the inputs that make each output. Resizing is one pass for each axis.
+
+use super::lanes::{self, for_vectors};
+use super::{GRAIN_BYTES, gather};
+use crate::pool;
+use crate::simd::{self, Isa};
+
+/// For each output position, at least one input position with its weight.
+#[derive(Debug)]
+pub struct Taps {
+    pub input_len: usize,
+    /// Where each output's taps start, and at last where they all end.
+    starts: Vec<usize>,
+    positions: Vec<usize>,
+    weights: Vec<f32>,
+}
+
+impl Taps {
+    pub fn new(input_len: usize, outputs: impl Iterator<Item = Vec<(usize, f64)>>) -> Self {
+        let mut taps = Self { input_len, starts: vec![0], positions: Vec::new(), weights: Vec::new() };
+        for output in outputs {
+            taps.positions.extend(output.iter().map(|tap| tap.0));
+            taps.weights.extend(output.iter().map(|tap| tap.1 as f32));
+            taps.starts.push(taps.positions.len());
+        }
+        taps
+    }
+
+    pub fn output_len(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    /// Takes `[outer, input_len, slice_bytes]` to `[outer, output_len, slice_bytes]`. With one tap for each output
+    /// the slices are copied and may hold anything; otherwise they are `f32`.
+    pub fn apply(&self, slice_bytes: usize, input: &[u8], out: &mut [u8]) {
+        if self.positions.len() == self.output_len() {
+            return gather::gather(input, self.input_len, slice_bytes, &self.positions, out);
+        }
+        let (level, inner, len) = (simd::level(), slice_bytes / size_of::<f32>(), self.output_len());
+        let (input, out): (&[f32], &mut [f32]) = (bytemuck::cast_slice(input), bytemuck::cast_slice_mut(out));
+        pool::for_each_rows(out, inner, GRAIN_BYTES.div_ceil(slice_bytes + 64), |slices, out| {
+            for (outer, within, done) in super::walk::pieces(slices, len) {
+                let input = &input[outer * self.input_len * inner..][..self.input_len * inner];
+                let out = &mut out[done * inner..][..within.len() * inner];
+                if inner == 1 {
+                    self.blend_values(within.start, input, out);
+                } else {
+                    simd::dispatch!(level, |isa| self.blend_slices(isa, within.start, inner, input, out));
+                }
+            }
+        });
+    }
+
+    fn blend_values(&self, first: usize, input: &[f32], out: &mut [f32]) {
+        for (out, ends) in out.iter_mut().zip(self.starts[first..].windows(2)) {
+            *out = match (&self.positions[ends[0]..ends[1]], &self.weights[ends[0]..ends[1]]) {
+                (&[a, b], &[of_a, of_b]) => input[a] * of_a + input[b] * of_b,
+                (positions, weights) => positions.iter().zip(weights).map(|(&at, weight)| input[at] * weight).sum(),
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn blend_slices<I: Isa>(&self, isa: I, first: usize, inner: usize, input: &[f32], out: &mut [f32]) {
+        for (out, ends) in out.chunks_exact_mut(inner).zip(self.starts[first..].windows(2)) {
+            let (positions, weights) = (&self.positions[ends[0]..ends[1]], &self.weights[ends[0]..ends[1]]);
+            if let (&[a, b], &[of_a, of_b]) = (positions, weights) {
+                let (a, b) = (&input[a * inner..][..inner], &input[b * inner..][..inner]);
+                for_vectors!(I, inner, |at, count| {
+                    let from_a = isa.mul(lanes::load(isa, a, at, count), isa.splat(of_a));
+                    lanes::store(isa, out, at, count, isa.mul_add(lanes::load(isa, b, at, count), isa.splat(of_b), from_a));
+                });
+                continue;
+            }
+            for_vectors!(I, inner, |at, count| {
+                let mut sum = isa.zero();
+                for (position, &weight) in positions.iter().zip(weights) {
+                    sum = isa.mul_add(lanes::load(isa, input, position * inner + at, count), isa.splat(weight), sum);
+                }
+                lanes::store(isa, out, at, count, sum);
+            });
+        }
+    }
+}
