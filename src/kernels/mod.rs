@@ -19,20 +19,20 @@ pub mod interaction;
 pub mod join;
 pub mod lanes;
 pub mod math;
+pub mod moments;
 pub mod norm;
+pub mod places;
 pub mod pooling;
 pub mod recurrent;
 pub mod reduce;
-pub mod moments;
-pub mod places;
-pub mod scan;
-pub mod top_k;
 pub mod resample;
+pub mod scan;
 pub mod separable;
 pub mod slide;
 pub mod softmax;
 #[cfg(test)]
 pub mod testing;
+pub mod top_k;
 pub mod walk;
 
 /// The bytes of plain copying that are worth a task, about a microsecond. Costlier kernels scale it down.

@@ -35,9 +35,13 @@ impl Moments {
                 }
             });
             pool::with_scratch(2 * channels, |totals: &mut [f64]| {
-                for (image, (means, factors)) in means.chunks_mut(channels).zip(factors.chunks_mut(channels)).enumerate() {
+                for (image, (means, factors)) in
+                    means.chunks_mut(channels).zip(factors.chunks_mut(channels)).enumerate()
+                {
                     totals.fill(0.0);
-                    for (index, sums) in sums[2 * image * pieces * channels..].chunks_exact(2 * channels).take(pieces).enumerate() {
+                    for (index, sums) in
+                        sums[2 * image * pieces * channels..].chunks_exact(2 * channels).take(pieces).enumerate()
+                    {
                         self.merge(piece(image, 0), piece(image, index), sums, totals);
                     }
                     self.finish(input.get(image * positions * channels..).unwrap_or_default(), totals, means, factors);
@@ -50,7 +54,8 @@ impl Moments {
     fn merge(self, image: &[f32], piece: &[f32], sums: &[f32], totals: &mut [f64]) {
         let (rows, len) = ((piece.len() / self.channels) as f64, self.channels);
         let ((sums, squares), (total, total_squares)) = (sums.split_at(len), totals.split_at_mut(len));
-        let (image, piece, squares, total_squares) = (&image[..len], &piece[..len], &squares[..len], &mut total_squares[..len]);
+        let (image, piece, squares, total_squares) =
+            (&image[..len], &piece[..len], &squares[..len], &mut total_squares[..len]);
         for channel in 0..len {
             let (shift, sum) = (f64::from(piece[channel]) - f64::from(image[channel]), f64::from(sums[channel]));
             total[channel] += sum + rows * shift;
@@ -65,7 +70,8 @@ impl Moments {
         for group in (0..self.channels).step_by(self.group_len).map(|first| first..first + self.group_len) {
             let mean = group.clone().map(mean_of).sum::<f64>() / self.group_len as f64;
             let spread = |channel: usize| {
-                totals[self.channels + channel] * per_position - offset(channel).powi(2) + (mean_of(channel) - mean).powi(2)
+                totals[self.channels + channel] * per_position - offset(channel).powi(2)
+                    + (mean_of(channel) - mean).powi(2)
             };
             let variance = (group.clone().map(spread).sum::<f64>() / self.group_len as f64).clamp(0.0, f64::INFINITY);
             means[group.clone()].fill(mean as f32);

@@ -23,8 +23,16 @@ pub struct Places<'a> {
 
 enum Scheme<'a> {
     /// The walks give each index's own offset in the data, apart from the indexed axis.
-    Elements { rows: Walk<1>, columns: Axis<1>, len: usize, stride: usize },
-    Tuples { axes: &'a [usize], per_batch: usize },
+    Elements {
+        rows: Walk<1>,
+        columns: Axis<1>,
+        len: usize,
+        stride: usize,
+    },
+    Tuples {
+        axes: &'a [usize],
+        per_batch: usize,
+    },
 }
 
 impl<'a> Places<'a> {
@@ -94,7 +102,9 @@ impl<'a> Places<'a> {
             Scheme::Tuples { axes, per_batch } => {
                 for (tuple, place) in (first..).zip(places) {
                     let mut coordinates = self.indices[tuple * axes.len()..].iter().zip(*axes);
-                    *place = coordinates.try_fold(tuple / per_batch, |at, (&index, &len)| wrap_index(index, len).map(|index| at * len + index))?;
+                    *place = coordinates.try_fold(tuple / per_batch, |at, (&index, &len)| {
+                        wrap_index(index, len).map(|index| at * len + index)
+                    })?;
                 }
             }
         }

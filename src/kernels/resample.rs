@@ -1,4 +1,7 @@
-//! Resampling along one axis, from a table of the inputs that make each output. Resizing is one pass for each axis.
+//! Weighted sums of neighbours: along one axis from a table, which resizes in one pass for each axis, or at
+//! arbitrary points.
+
+use smallvec::SmallVec;
 
 use super::lanes::{self, for_vectors};
 use super::{GRAIN_BYTES, gather};
@@ -64,21 +67,46 @@ impl Taps {
     fn blend_slices<I: Isa>(&self, isa: I, first: usize, inner: usize, input: &[f32], out: &mut [f32]) {
         for (out, ends) in out.chunks_exact_mut(inner).zip(self.starts[first..].windows(2)) {
             let (positions, weights) = (&self.positions[ends[0]..ends[1]], &self.weights[ends[0]..ends[1]]);
-            if let (&[a, b], &[of_a, of_b]) = (positions, weights) {
-                let (a, b) = (&input[a * inner..][..inner], &input[b * inner..][..inner]);
-                for_vectors!(I, inner, |at, count| {
-                    let from_a = isa.mul(lanes::load(isa, a, at, count), isa.splat(of_a));
-                    lanes::store(isa, out, at, count, isa.mul_add(lanes::load(isa, b, at, count), isa.splat(of_b), from_a));
-                });
-                continue;
-            }
-            for_vectors!(I, inner, |at, count| {
-                let mut sum = isa.zero();
-                for (position, &weight) in positions.iter().zip(weights) {
-                    sum = isa.mul_add(lanes::load(isa, input, position * inner + at, count), isa.splat(weight), sum);
-                }
-                lanes::store(isa, out, at, count, sum);
-            });
+            blend(isa, positions, weights, input, out);
         }
     }
+}
+
+/// The slices that make one point, with their weights.
+#[derive(Default)]
+pub struct Neighbours {
+    pub positions: SmallVec<[usize; 16]>,
+    pub weights: SmallVec<[f32; 16]>,
+}
+
+/// Makes each slice of `out` from the slices of `input` that `find` names for it, given its number.
+pub fn sample(input: &[f32], slice_len: usize, out: &mut [f32], find: &(dyn Fn(usize, &mut Neighbours) + Sync)) {
+    let level = simd::level();
+    pool::for_each_rows(out, slice_len, GRAIN_BYTES.div_ceil(16 * slice_len + 1024), |points, out| {
+        let mut neighbours = Neighbours::default();
+        for (point, out) in points.zip(out.chunks_exact_mut(slice_len)) {
+            find(point, &mut neighbours);
+            simd::dispatch!(level, |isa| blend(isa, &neighbours.positions, &neighbours.weights, input, out));
+        }
+    });
+}
+
+/// Writes the weighted sum of some slices of `input`, each as long as `out`.
+#[inline(always)]
+fn blend<I: Isa>(isa: I, positions: &[usize], weights: &[f32], input: &[f32], out: &mut [f32]) {
+    let len = out.len();
+    if let (&[a, b], &[of_a, of_b]) = (positions, weights) {
+        let (a, b) = (&input[a * len..][..len], &input[b * len..][..len]);
+        return for_vectors!(I, len, |at, count| {
+            let from_a = isa.mul(lanes::load(isa, a, at, count), isa.splat(of_a));
+            lanes::store(isa, out, at, count, isa.mul_add(lanes::load(isa, b, at, count), isa.splat(of_b), from_a));
+        });
+    }
+    for_vectors!(I, len, |at, count| {
+        let mut sum = isa.zero();
+        for (position, &weight) in positions.iter().zip(weights) {
+            sum = isa.mul_add(lanes::load(isa, input, position * len + at, count), isa.splat(weight), sum);
+        }
+        lanes::store(isa, out, at, count, sum);
+    });
 }

@@ -32,7 +32,9 @@ impl Scan {
             narrow(if exclusive { before } else { *total })
         };
         pool::for_each_rows(out, len * inner, GRAIN_BYTES.div_ceil(32 * len * inner), |blocks, out| {
-            for (input, out) in input[blocks.start * len * inner..].chunks_exact(len * inner).zip(out.chunks_exact_mut(len * inner)) {
+            for (input, out) in
+                input[blocks.start * len * inner..].chunks_exact(len * inner).zip(out.chunks_exact_mut(len * inner))
+            {
                 if inner == 1 && !reverse {
                     let mut total = start;
                     out.iter_mut().zip(input).for_each(|(out, &x)| *out = advance(&mut total, x));

@@ -39,7 +39,10 @@ impl Selection {
                     for (rank, position) in best[..k].iter().map(|&entry| entry as u32 as usize).enumerate() {
                         let at = (outer * k + rank) * inner + column;
                         // SAFETY: each line has its own elements.
-                        unsafe { (values.slice(at, 1)[0], positions.slice(at, 1)[0]) = (line[position * inner], position as i64) };
+                        unsafe {
+                            (values.slice(at, 1)[0], positions.slice(at, 1)[0]) =
+                                (line[position * inner], position as i64)
+                        };
                     }
                 }
             });
@@ -68,7 +71,9 @@ impl Selection {
         }
         let (mut found, (runs, rest)) = (0, keys.as_chunks::<RUN>());
         for index in 0..=runs.len() {
-            let passing = |run: &[u32]| run.iter().enumerate().fold(0u32, |bits, (lane, &key)| bits | u32::from(key <= bound) << lane);
+            let passing = |run: &[u32]| {
+                run.iter().enumerate().fold(0u32, |bits, (lane, &key)| bits | u32::from(key <= bound) << lane)
+            };
             let mut bits = if index < runs.len() { passing(&runs[index]) } else { passing(rest) };
             while bits != 0 {
                 let position = index * RUN + bits.trailing_zeros() as usize;

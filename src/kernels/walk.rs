@@ -103,4 +103,3 @@ pub fn pieces(range: Range<usize>, period: usize) -> impl Iterator<Item = (usize
         (index, start - index * period..end - index * period, start - range.start)
     })
 }
-

@@ -1,10 +1,10 @@
 //! The statistics of instance and group normalization, on channels-last data.
 
 use super::{Binary, Reduction, Unary};
+use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
 use crate::tensor::{Dim, TensorType, Type};
-use crate::check;
 
 /// Takes `[batch, positions, groups, channels in a group]`. Gives each group's mean and its
 /// `1 / sqrt(variance + epsilon)`, both repeated for its channels: `[batch, 1, groups, channels in a group]`.

@@ -122,7 +122,8 @@ mod tests {
             let (axis, index_type) = (random.size(0, shape.len() - 1), random.pick(&[DType::I32, DType::I64]));
             let mut index_shape: Vec<usize> = shape.iter().map(|&len| random.pick(&[len, len.div_ceil(2)])).collect();
             index_shape[axis] = random.size(1, 9);
-            let (x, updates) = (case.random(random, dtype, &shape, 99.0), case.random(random, dtype, &index_shape, 99.0));
+            let (x, updates) =
+                (case.random(random, dtype, &shape, 99.0), case.random(random, dtype, &index_shape, 99.0));
             let reach = shape[axis] as f32 * random.pick(&[1.0, 1.0, 1.0, 2.0]);
             let list = case.random(random, index_type, &[11], reach);
             let indices = case.random(random, index_type, &index_shape, shape[axis] as f32);

@@ -2,13 +2,13 @@
 
 mod attention;
 mod elementwise;
+mod indexing;
 mod movement;
+mod order;
 mod product;
 mod recommender;
 mod recurrent;
 mod reduce;
-mod indexing;
-mod order;
 mod resize;
 mod separable;
 mod sizes;

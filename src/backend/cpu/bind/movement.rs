@@ -7,8 +7,8 @@ use crate::error::Result;
 use crate::ir::View;
 use crate::ir::ops::{Concat, Pad, PadMode, Reshape, view_through};
 use crate::kernels::copy::{self, Layout};
-use crate::kernels::walk::contiguous_strides;
 use crate::kernels::join;
+use crate::kernels::walk::contiguous_strides;
 use crate::tensor::TensorView;
 
 pub(super) const BINDINGS: &[Binding] = &[

@@ -38,7 +38,9 @@ fn running_sum(site: &Site<'_>) -> Result<Kernel> {
         let (len, inner) = line_and_inner(x.shape(), axis);
         let scan = Scan { len, inner, exclusive, reverse };
         match x.dtype() {
-            DType::F32 => scan.run(x.as_slice(), y.as_mut_slice(), 0.0, |sum, x: f32| sum + f64::from(x), |sum| sum as f32),
+            DType::F32 => {
+                scan.run(x.as_slice(), y.as_mut_slice(), 0.0, |sum, x: f32| sum + f64::from(x), |sum| sum as f32)
+            }
             DType::F64 => scan.run(x.as_slice(), y.as_mut_slice(), 0.0, |sum: f64, x: f64| sum + x, |sum| sum),
             DType::I64 => scan.run(x.as_slice(), y.as_mut_slice(), 0, i64::wrapping_add, |sum| sum),
             _ => scan.run(x.as_slice(), y.as_mut_slice(), 0, i32::wrapping_add, |sum| sum),
@@ -59,7 +61,8 @@ mod tests {
         sweep(25, |random| {
             let (mut case, shape, spread) = (Case::default(), random_shape(random, 1200), random.pick(&[3.0, 999.0]));
             let values = random.floats(shape.iter().product(), spread);
-            let values: Vec<f32> = values.iter().map(|&x| if x > 0.99 * spread { f32::NAN } else { x.trunc() }).collect();
+            let values: Vec<f32> =
+                values.iter().map(|&x| if x > 0.99 * spread { f32::NAN } else { x.trunc() }).collect();
             let x = case.feed(Tensor::from_slice(&shape, &values).unwrap());
             let axis = (0..shape.len()).max_by_key(|&axis| shape[axis]).unwrap();
             let most = random.pick(&[3, 40, 1200]);
@@ -75,7 +78,8 @@ mod tests {
             let (mut case, shape) = (Case::default(), random_shape(random, 1200));
             let (axis, dtype) = (random.size(0, shape.len() - 1), random.pick(&[DType::F32, DType::I64, DType::I32]));
             let x = case.random(random, dtype, &shape, 9.0);
-            let op = Cumulative { accumulation: Accumulation::Sum, axis, exclusive: random.flag(), reverse: random.flag() };
+            let op =
+                Cumulative { accumulation: Accumulation::Sum, axis, exclusive: random.flag(), reverse: random.flag() };
             let sums = case.b.apply(op, &[x]).unwrap();
             case.check(&[sums], 1e-7);
         });

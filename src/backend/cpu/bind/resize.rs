@@ -1,29 +1,31 @@
-//! Resizing.
+//! Resizing, and sampling on a grid.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use crate::backend::cpu::kernel::{Binding, Kernel, Site};
 use crate::error::Result;
-use crate::ir::ops::{Alignment, Filter, Resize, ResizedAxis};
-use crate::kernels::resample::Taps;
+use crate::ir::ops::{Alignment, Filter, GridSample, Resize, ResizedAxis};
+use crate::kernels::resample::{self, Neighbours, Taps};
 use crate::pool;
 use crate::tensor::{DType, Shape};
 
-pub(super) const BINDINGS: &[Binding] = &[Binding { accepts, prepare }];
+pub(super) const BINDINGS: &[Binding] =
+    &[Binding { accepts: is_plain_resize, prepare: resize }, Binding { accepts: is_plain_grid, prepare: grid_sample }];
 
 /// The axes with their tables, in the order in which they are resampled.
 type Passes = Vec<(usize, Taps)>;
 
-fn accepts(site: &Site<'_>) -> bool {
+fn is_plain_resize(site: &Site<'_>) -> bool {
     site.op::<Resize>().is_some_and(|op| {
         let can_blend = site.dtype(0) == DType::F32 || matches!(op.filter, Filter::Nearest(_));
         can_blend && !op.axes.is_empty() && !matches!(op.alignment, Alignment::Crop { .. })
     })
 }
 
-fn prepare(site: &Site<'_>) -> Result<Kernel> {
+fn resize(site: &Site<'_>) -> Result<Kernel> {
     let (op, last_used) = (site.accepted::<Resize>().clone(), Mutex::new(None::<Arc<Passes>>));
     Ok(Kernel::new(move |call| {
         let (input, output) = (&call.inputs[0], &mut call.outputs[0]);
@@ -63,12 +65,64 @@ fn resample(passes: &[(usize, Taps)], mut shape: Shape, element_size: usize, inp
     });
 }
 
+fn is_plain_grid(site: &Site<'_>) -> bool {
+    site.is_f32::<GridSample>() && site.dtype(1) == DType::F32
+}
+
+fn grid_sample(site: &Site<'_>) -> Result<Kernel> {
+    let op = *site.accepted::<GridSample>();
+    Ok(Kernel::new(move |call| {
+        let (x, grid) = (&call.inputs[0], call.inputs[1].as_slice::<f32>());
+        let &[batch, ref sizes @ .., channels] = x.shape() else { unreachable!("the type rule asks for an image") };
+        let points_per_image = grid.len() / sizes.len() / batch;
+        let find = |point: usize, Neighbours { positions, weights }: &mut Neighbours| {
+            positions.clear();
+            weights.clear();
+            positions.push(point / points_per_image);
+            weights.push(1.0);
+            for (&size, &coordinate) in sizes.iter().zip(grid[..(point + 1) * sizes.len()].iter().rev()) {
+                let taps: SmallVec<[(usize, f64); 4]> = op.taps(coordinate.into(), size).collect();
+                let known = positions.len();
+                positions.resize(known * taps.len(), 0);
+                weights.resize(known * taps.len(), 0.0);
+                // The first run is the source of all, so it is overwritten last.
+                for (run, &(at, share)) in taps.iter().enumerate().rev() {
+                    for index in 0..known {
+                        positions[run * known + index] = positions[index] * size + at;
+                        weights[run * known + index] = weights[index] * share as f32;
+                    }
+                }
+            }
+        };
+        resample::sample(x.as_slice(), channels, call.outputs[0].as_mut_slice(), &find);
+        Ok(())
+    }))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::backend::cpu::bind::testing::{Case, random_shape};
-    use crate::ir::ops::Rounding;
+    use crate::ir::ops::{GridUnits, Rounding, Surround};
     use crate::kernels::testing::sweep;
+
+    #[test]
+    fn grids_match_the_reference() {
+        sweep(10, |random| {
+            let (mut case, rank) = (Case::default(), random.size(1, 3));
+            let sizes: Vec<usize> = (0..rank).map(|_| random.size(1, 4)).collect();
+            let shape = [&[2], &sizes[..], &[random.size(1, 18)]].concat();
+            let inputs =
+                [case.random(random, DType::F32, &shape, 2.0), case.random(random, DType::F32, &[2, 3, rank], 1.6)];
+            let op = GridSample {
+                filter: random.pick(&[Filter::Nearest(Rounding::Down), Filter::Linear, Filter::Cubic { a: -0.75 }]),
+                units: random.pick(&[GridUnits::Edges, GridUnits::Centres]),
+                surround: random.pick(&[Surround::Zeros, Surround::Border, Surround::Reflection]),
+            };
+            let result = case.b.apply(op, &inputs).unwrap();
+            case.check(&[result], 1e-5);
+        });
+    }
 
     #[test]
     fn any_axes_and_filter_match_the_reference() {
