@@ -158,6 +158,11 @@ impl Builder {
         Ok(outputs)
     }
 
+    /// A node that applies a `T` to these inputs, whatever its attributes.
+    pub(super) fn earlier<T: Operator>(&self, inputs: &[ValueId]) -> Option<&Node> {
+        Some(&self.graph.nodes[*self.alike_nodes.get(&(TypeId::of::<T>(), inputs.to_vec()))?.first()?])
+    }
+
     /// Runs checks in the manner of a type rule, and keeps the requirements that they make.
     pub fn infer<T>(&mut self, inputs: &[ValueId], rule: impl FnOnce(&mut Inference<'_>) -> Result<T>) -> Result<T> {
         let mut cx = Inference { graph: &self.graph, inputs, origin: &self.origin, requirements: Vec::new() };

@@ -100,7 +100,7 @@ impl<'a> Inference<'a> {
         let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
         let mut dims = long.to_vec();
         for (dim, other) in dims.iter_mut().rev().zip(short.iter().rev()) {
-            *dim = dim.broadcast(other);
+            *dim = if dim == other || other.is_one() { dim.clone() } else { dim.broadcast(other).simplified() };
         }
         let fits = self.broadcasts_to(a, &dims).is_ok() && self.broadcasts_to(b, &dims).is_ok();
         check!(fits, InvalidModel, "shapes {a:?} and {b:?} do not broadcast")?;

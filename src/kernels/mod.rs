@@ -7,6 +7,7 @@
 pub mod activation;
 pub mod arg_reduce;
 pub mod attention;
+pub mod blend;
 pub mod conv;
 pub mod copy;
 pub mod depthwise;

@@ -61,9 +61,11 @@ pub fn exponentials<I: Isa>(isa: I, input: &[f32], shift: f32, out: &mut [f32]) 
 #[inline(always)]
 fn row<I: Isa>(isa: I, log: bool, input: &[f32], out: &mut [f32]) {
     let max = Max.of_slice(isa, input);
-    let sum = isa.splat(exponentials(isa, input, max, out));
+    let total = exponentials(isa, input, max, out);
+    let sum = isa.splat(total);
     if log {
-        let log_of_sum = math::log(isa, sum);
+        // Beside one dominant element, the small ones are lost in the sum, and they are all of its log-probability.
+        let log_of_sum = if total < 1.01 { math::log_1p(isa, sum_below_one(isa, out)) } else { math::log(isa, sum) };
         for_vectors!(I, input.len(), |at, count| {
             let shifted = isa.sub(lanes::load(isa, input, at, count), isa.splat(max));
             lanes::store(isa, out, at, count, isa.sub(shifted, log_of_sum));
@@ -75,6 +77,16 @@ fn row<I: Isa>(isa: I, log: bool, input: &[f32], out: &mut [f32]) {
             lanes::store(isa, out, at, count, scaled);
         });
     }
+}
+
+#[inline(always)]
+fn sum_below_one<I: Isa>(isa: I, values: &[f32]) -> I::F32 {
+    let mut sum = isa.zero();
+    for_vectors!(I, values.len(), |at, count| {
+        let x = lanes::fill_rest(isa, lanes::load(isa, values, at, count), count, 0.0);
+        sum = isa.add(sum, isa.select(isa.lt(x, isa.splat(1.0)), x, isa.zero()));
+    });
+    isa.splat(isa.sum_lanes(sum))
 }
 
 /// `width` neighbouring columns of `len` values each.
@@ -93,6 +105,7 @@ impl Strip<'_> {
     #[inline(always)]
     unsafe fn run<I: Isa>(&self, isa: I, log: bool) {
         let (mut max, mut sum, mut part) = ([f32::NEG_INFINITY; STRIP], [0.0; STRIP], [0.0; STRIP]);
+        let mut extra_ties = [-1.0; STRIP];
         // SAFETY: by the caller's promise, and only one row is borrowed at a time.
         let rows = |row: usize| unsafe {
             let start = self.start + row * self.stride;
@@ -109,7 +122,11 @@ impl Strip<'_> {
                 let shifted = isa.sub(lanes::load(isa, input, at, count), isa.load(&max[at..]));
                 let exponential = math::exp_bounded(isa, shifted);
                 lanes::store(isa, out, at, count, if log { shifted } else { exponential });
-                let grown = isa.add(isa.load(&part[at..]), exponential);
+                // For logarithms, the greatest elements are counted apart, so that they do not drown the rest.
+                let greatest = isa.select(isa.eq(shifted, isa.zero()), isa.splat(f32::from(log)), isa.zero());
+                let counted = isa.add(isa.load(&extra_ties[at..]), greatest);
+                isa.store(&mut extra_ties[at..], counted);
+                let grown = isa.add(isa.load(&part[at..]), isa.sub(exponential, greatest));
                 isa.store(&mut part[at..], grown);
             });
             if (row + 1) % (RUN / 4) == 0 || row + 1 == self.len {
@@ -118,7 +135,8 @@ impl Strip<'_> {
         }
         for at in (0..self.width).step_by(I::LANES) {
             let total = isa.load(&sum[at..]);
-            isa.store(&mut sum[at..], if log { math::log(isa, total) } else { isa.div(isa.splat(1.0), total) });
+            let rest = isa.add(total, isa.load(&extra_ties[at..]));
+            isa.store(&mut sum[at..], if log { math::log_1p(isa, rest) } else { isa.div(isa.splat(1.0), total) });
         }
         for (_, out) in (0..self.len).map(rows) {
             for_vectors!(I, self.width, |at, count| {

@@ -15,6 +15,7 @@ mod recommender;
 mod rewriter;
 mod separable;
 mod simplify;
+mod softmaxes;
 mod views;
 mod widen;
 
@@ -35,7 +36,7 @@ const PIPELINE: &[&[&[Rule]]] = &[
     // Importers wrap each convolution in transposes. They sink until they cancel, which leaves one layout throughout.
     &[layout::RULES],
     // Activations and norms that exporters spell out become single nodes.
-    &[simplify::RULES, gates::RULES, norms::RULES],
+    &[simplify::RULES, gates::RULES, norms::RULES, softmaxes::RULES],
     // Before scales fold into weights, since attention takes them for free.
     &[attention::RULES],
     // Biases, batch norms, residuals and activations move into products and convolutions.

@@ -182,6 +182,42 @@ impl Dim {
         }
     }
 
+    /// An equal expression, shorter if that can be proven. Clamps that guard against an empty axis often change
+    /// nothing: `max(0, s + min(1, s) - 1)` is `s`. Each size is tried as 0 and as at least 1.
+    #[must_use]
+    pub fn simplified(&self) -> Self {
+        const MAX_SYMBOLS: usize = 4;
+        let mut sizes = Vec::new();
+        self.for_each_symbol(&mut |symbol| {
+            sizes.extend((symbol.bounds().0 == 0 && !sizes.contains(&symbol)).then_some(symbol))
+        });
+        let is_plain = self.terms().iter().flatten().flat_map(|term| &term.atoms).all(|atom| atom.operands().is_none());
+        if is_plain || sizes.len() > MAX_SYMBOLS {
+            return self.clone();
+        }
+        sizes.into_iter().fold(self.clone(), |best, size| {
+            let shifted = |dim: &Self, by: i64| dim.substituted(size, &(Self::from(size) + by));
+            let candidate = shifted(&shifted(&best, 1), -1);
+            let at_zero = candidate.substituted(size, &Self::ZERO);
+            let is_equal = !at_zero.is_intractable() && at_zero == best.substituted(size, &Self::ZERO);
+            if is_equal && candidate.complexity() < best.complexity() { candidate } else { best }
+        })
+    }
+
+    fn substituted(&self, symbol: Symbol, value: &Self) -> Self {
+        let inside = |dim: &Self| dim.substituted(symbol, value);
+        let factor = |atom: &Atom| match atom {
+            Atom::Symbol(own) if *own == symbol => value.clone(),
+            Atom::Symbol(own) => Self::from(*own),
+            Atom::FloorDiv(a, b) => inside(a).floor_div(inside(b)),
+            Atom::Min(a, b) => inside(a).at_most(inside(b)),
+            Atom::Max(a, b) => inside(a).at_least(inside(b)),
+            Atom::Broadcast(a, b) => inside(a).broadcast(&inside(b)),
+        };
+        let term = |term: &Term| term.atoms.iter().map(factor).product::<Self>() * term.coefficient;
+        self.terms().map_or(self.clone(), |terms| terms.iter().map(term).sum())
+    }
+
     /// Whether `other` is the result of broadcasting the two whenever that is allowed at all.
     fn yields_to(&self, other: &Self) -> bool {
         let is_clamp_of = |a: &Self, b: &Self| a == other && b.bounds().0 >= 1;
@@ -395,6 +431,8 @@ mod tests {
         assert_eq!(length.at_most(i64::MAX), length);
         assert_eq!(length.at_most(512).broadcast(&length), length);
         assert_eq!(batch.equals(&(-1).into()), Dim::ZERO);
+        assert_eq!((&length + length.at_most(1) - 1).at_least(0).simplified(), length);
+        assert_eq!(length.broadcast(&length.at_least(1)).simplified(), length);
         let halve = |size: Dim| (size - 1).floor_div(2) + 1;
         assert_eq!(halve(halve(length.clone())), length.ceil_div(4));
     }
@@ -436,6 +474,7 @@ mod tests {
                 };
                 if !dim.is_intractable() {
                     prop_assert_eq!(dim.evaluate(&bindings), Some(value), "{}", dim);
+                    prop_assert_eq!(dim.simplified().evaluate(&bindings), Some(value), "{}", dim);
                     prop_assert!(dim.bounds().0 <= value && value <= dim.bounds().1, "{}", dim);
                     known.push((dim, value));
                 }

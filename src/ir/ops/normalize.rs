@@ -36,7 +36,10 @@ impl Operator for Softmax {
         map_lines(cx, self.axis, |line| {
             let max = line.iter().copied().fold(f64::NEG_INFINITY, f64::max);
             let sum: f64 = line.iter().map(|x| (x - max).exp()).sum();
-            line.iter_mut().for_each(|x| *x = if self.log { *x - max - sum.ln() } else { (*x - max).exp() / sum });
+            // Summing all but one greatest element keeps the digits of a log-probability near zero.
+            let ties = line.iter().filter(|&&x| x - max == 0.0).count() as f64;
+            let rest = line.iter().filter(|&&x| x - max != 0.0).map(|x| (x - max).exp()).sum::<f64>() + (ties - 1.0);
+            line.iter_mut().for_each(|x| *x = if self.log { *x - max - rest.ln_1p() } else { (*x - max).exp() / sum });
         })
     }
 

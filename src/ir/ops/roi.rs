@@ -77,6 +77,12 @@ impl RoiPool {
         bin
     }
 
+    /// Checks the image that a region names.
+    pub fn image(index: i64, count: usize) -> Result<usize> {
+        let inside = usize::try_from(index).ok().filter(|&index| index < count);
+        inside.ok_or_else(|| error!(InvalidData, "a region is in image {index} of a batch of {count}"))
+    }
+
     pub fn takes_max(&self) -> bool {
         !matches!(self.method, RoiMethod::Align { max: false, .. })
     }
@@ -106,10 +112,7 @@ impl Operator for RoiPool {
         cx.compute(|index| {
             let position = unravel(index, &shape);
             let (region, channel) = (position[0], position[3]);
-            let image = usize::try_from(images[region]).ok().filter(|&image| image < source[0]);
-            let image = image.ok_or_else(|| {
-                error!(InvalidData, "region {region} is in image {} of {}", images[region], source[0])
-            })?;
+            let image = Self::image(images[region], source[0])?;
             if channel == 0 {
                 let ends = |axis: usize| (regions.float(4 * region + 1 - axis), regions.float(4 * region + 3 - axis));
                 taps = [0, 1].map(|axis| self.taps(axis, position[axis + 1], ends(axis), source[axis + 1]));

@@ -4,8 +4,8 @@ use std::cmp::Ordering;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::ir::{Builder, Evaluation, Inference, Operator, Relation, ValueId, unravel};
-use crate::tensor::{DType, Dim, Number, Symbol, Tensor, TensorType, Type, Value, try_collect};
+use crate::ir::{Builder, Evaluation, Inference, Operator, Relation, ValueId};
+use crate::tensor::{DType, Dim, Number, Symbol, Tensor, TensorType, Type, Value, strides, try_collect};
 
 /// The order of numbers, with every NaN after all others.
 fn compare(a: Number, b: Number) -> Ordering {
@@ -68,6 +68,18 @@ pub struct NonZero {
     pub count: Symbol,
 }
 
+/// Takes no branch on the data, which would be mispredicted on a mixed mask.
+fn places_where<T>(elements: &[T], test: impl Fn(&T) -> bool) -> Result<Vec<usize>> {
+    let count = elements.iter().filter(|element| test(element)).count();
+    let (mut places, mut next) = (try_collect((0..=count).map(|_| Ok(0)))?, 0);
+    for (place, element) in elements.iter().enumerate() {
+        places[next] = place;
+        next += usize::from(test(element));
+    }
+    places.truncate(count);
+    Ok(places)
+}
+
 impl Operator for NonZero {
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         cx.one(DType::I64, vec![cx.tensor(0)?.rank().into(), self.count.into()])
@@ -75,15 +87,24 @@ impl Operator for NonZero {
 
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
         let x = cx.tensor(0)?;
-        let found = match x.strings() {
-            Ok(strings) => try_collect((0..x.len()).filter(|&index| !strings[index].is_empty()).map(Ok))?,
-            Err(_) => {
-                let numbers = x.numbers()?;
-                try_collect((0..x.len()).filter(|&index| numbers.float(index) != 0.0).map(Ok))?
-            }
+        let found = match x.dtype() {
+            DType::String => places_where(x.strings()?, |text| !text.is_empty()),
+            DType::Bool => places_where(x.bytes(), |&byte| byte != 0),
+            DType::F32 => places_where(x.as_slice::<f32>()?, |&value| value != 0.0),
+            _ => places_where(&x.floats()?, |&value| value != 0.0),
         };
-        let count = found.len();
-        Ok(vec![positions(&[x.shape().len(), count], |index| unravel(found[index % count], x.shape())[index / count])?])
+        let mut rest = found?;
+        let coordinates = Tensor::build(DType::I64, &[x.shape().len(), rest.len()], |mut view| {
+            let rows = view.as_mut_slice::<i64>().chunks_mut(rest.len().max(1));
+            for (row, stride) in rows.zip(strides(x.shape())) {
+                for (coordinate, rest) in row.iter_mut().zip(&mut rest) {
+                    (*coordinate, *rest) =
+                        if stride == 1 { (*rest as i64, 0) } else { ((*rest / stride) as i64, *rest % stride) };
+                }
+            }
+            Ok(())
+        })?;
+        Ok(vec![coordinates.into()])
     }
 
     fn binds(&self) -> &[Symbol] {
@@ -160,6 +181,10 @@ impl Builder {
     }
 
     pub fn non_zero(&mut self, x: ValueId) -> Result<ValueId> {
+        // A second search would have a count of its own, which nothing could prove equal.
+        if let Some(earlier) = self.earlier::<NonZero>(&[x]) {
+            return Ok(earlier.output());
+        }
         let count = self.new_size();
         self.apply(NonZero { count }, &[x])
     }

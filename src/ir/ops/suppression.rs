@@ -1,11 +1,15 @@
-//! Non-maximum suppression.
+//! Non-maximum suppression. The size of its result depends on data, so every backend runs this one definition.
 
-use std::cmp::Ordering;
+use std::collections::BinaryHeap;
 
-use crate::check;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
+use crate::simd::{self, Isa, Level, MAX_LANES};
 use crate::tensor::{DType, Dim, Symbol, Tensor, Type, Value, try_collect};
+use crate::{check, pool};
+
+/// The fewest scores that are worth a task of their own.
+const TASK_SCORES: usize = 512;
 
 /// Picks boxes by falling score, leaving out those that overlap a picked one too much.
 ///
@@ -19,32 +23,69 @@ pub struct NonMaxSuppression {
     pub count: Symbol,
 }
 
-/// A box as its low and high ends along two axes.
+/// A box as its low ends along two axes, its high ends and its area.
+type Extent = [f32; 5];
+
+/// The limits of one run.
 #[derive(Clone, Copy)]
-struct Extent {
-    low: [f32; 2],
-    high: [f32; 2],
+struct Limits {
+    picks: usize,
+    overlap: f32,
+    score: f32,
 }
 
-impl Extent {
-    fn new(&[a, b, c, d]: &[f32; 4], centred: bool) -> Self {
-        match centred {
-            true => Self { low: [a - c / 2.0, b - d / 2.0], high: [a + c / 2.0, b + d / 2.0] },
-            false => Self { low: [a.min(c), b.min(d)], high: [a.max(c), b.max(d)] },
+impl NonMaxSuppression {
+    fn extent(self, [a, b, c, d]: [f32; 4]) -> Extent {
+        let [a, b, c, d] = match self.centred {
+            true => [a - c / 2.0, b - d / 2.0, a + c / 2.0, b + d / 2.0],
+            false => [a.min(c), b.min(d), a.max(c), b.max(d)],
+        };
+        [a, b, c, d, (c - a) * (d - b)]
+    }
+
+    /// The picks among the boxes of one image by the scores of one class.
+    fn pick(self, level: Level, boxes: &[[f32; 4]], scores: &[f32], limits: Limits) -> Vec<u32> {
+        // One integer orders by score and then by earlier position. A heap sorts no more than is taken from it.
+        let key = |(at, score): (usize, &f32)| {
+            let bits = (score + 0.0).to_bits();
+            u64::from(if bits >> 31 == 0 { bits | 1 << 31 } else { !bits }) << 32 | u64::from(!(at as u32))
+        };
+        let mut candidates: BinaryHeap<u64> =
+            scores.iter().enumerate().filter(|(_, score)| **score > limits.score).map(key).collect();
+        let (mut picks, mut picked) = (Vec::new(), Vec::<[[f32; MAX_LANES]; 5]>::new());
+        while picks.len() < limits.picks
+            && let Some(key) = candidates.pop()
+        {
+            let extent = self.extent(boxes[!key as u32 as usize]);
+            if !simd::dispatch!(level, |isa| overlaps(isa, extent, &picked, limits.overlap)) {
+                picked.resize(picks.len() / MAX_LANES + 1, [[f32::NAN; MAX_LANES]; 5]);
+                let block = picked[picks.len() / MAX_LANES].iter_mut();
+                block.zip(extent).for_each(|(lanes, value)| lanes[picks.len() % MAX_LANES] = value);
+                picks.push(!key as u32);
+            }
+        }
+        picks
+    }
+}
+
+/// Whether the intersection over the union with any of the `picked` boxes is above `limit`. NaN overlaps nothing.
+#[inline(always)]
+fn overlaps<I: Isa>(isa: I, extent: Extent, picked: &[[[f32; MAX_LANES]; 5]], limit: f32) -> bool {
+    for block in picked {
+        for at in (0..MAX_LANES).step_by(I::LANES) {
+            let mut intersection = isa.splat(1.0);
+            for axis in 0..2 {
+                let low = isa.max(isa.splat(extent[axis]), isa.load(&block[axis][at..]));
+                let high = isa.min(isa.splat(extent[axis + 2]), isa.load(&block[axis + 2][at..]));
+                intersection = isa.mul(intersection, isa.max(isa.zero(), isa.sub(high, low)));
+            }
+            let union = isa.sub(isa.add(isa.splat(extent[4]), isa.load(&block[4][at..])), intersection);
+            if isa.any(isa.lt(isa.splat(limit), isa.div(intersection, union))) {
+                return true;
+            }
         }
     }
-
-    fn area(self) -> f32 {
-        (self.high[0] - self.low[0]) * (self.high[1] - self.low[1])
-    }
-
-    /// The intersection over the union: 0 or NaN for boxes that are apart or empty.
-    fn overlap(self, other: Self) -> f32 {
-        let shared =
-            |axis: usize| (self.high[axis].min(other.high[axis]) - self.low[axis].max(other.low[axis])).max(0.0);
-        let intersection = shared(0) * shared(1);
-        intersection / (self.area() + other.area() - intersection)
-    }
+    false
 }
 
 impl Operator for NonMaxSuppression {
@@ -65,23 +106,24 @@ impl Operator for NonMaxSuppression {
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
         let (boxes, scores) = (cx.tensor(0)?.as_slice::<f32>()?.as_chunks::<4>().0, cx.tensor(1)?);
         let (classes, count) = (scores.shape()[1], scores.shape()[2]);
-        let limit = usize::try_from(cx.tensor(2)?.ints()?[0]).unwrap_or(0);
-        let (tolerance, threshold) = (cx.tensor(3)?.as_slice::<f32>()?[0], cx.tensor(4)?.as_slice::<f32>()?[0]);
-        let mut picks: Vec<i64> = Vec::new();
-        for (line, scores) in scores.as_slice::<f32>()?.chunks(count.max(1)).enumerate() {
-            let (image, class) = (line / classes, line % classes);
-            let mut candidates = try_collect((0..count).filter(|&at| scores[at] > threshold).map(Ok))?;
-            candidates.sort_by(|&a, &b| scores[b].partial_cmp(&scores[a]).unwrap_or(Ordering::Equal));
-            let mut picked: Vec<Extent> = Vec::new();
-            for at in candidates {
-                let extent = Extent::new(&boxes[image * count + at], self.centred);
-                if picked.len() < limit && !picked.iter().any(|&other| extent.overlap(other) > tolerance) {
-                    picked.push(extent);
-                    picks.extend([image, class, at].map(|index| index as i64));
-                }
+        check!(u32::try_from(count).is_ok(), UnsupportedShape, "expected fewer than 2^32 boxes, found {count}")?;
+        let limits = Limits {
+            picks: usize::try_from(cx.tensor(2)?.ints()?[0]).unwrap_or(0),
+            overlap: cx.tensor(3)?.as_slice::<f32>()?[0],
+            score: cx.tensor(4)?.as_slice::<f32>()?[0],
+        };
+        let (scores, level) = (scores.as_slice::<f32>()?, simd::level());
+        let mut lines = try_collect(scores.chunks(count.max(1)).map(|scores| Ok((scores, Vec::new()))))?;
+        pool::for_each_rows(&mut lines, 1, TASK_SCORES.div_ceil(count.max(1)), |range, lines| {
+            for (line, (scores, picks)) in range.zip(lines) {
+                *picks = self.pick(level, &boxes[line / classes * count..], scores, limits);
             }
-        }
-        Ok(vec![Tensor::from_slice(&[picks.len() / 3, 3], &picks)?.into()])
+        });
+        let rows = lines.iter().enumerate().flat_map(|(line, (_, picks))| {
+            picks.iter().map(move |&at| Ok([(line / classes) as i64, (line % classes) as i64, at.into()]))
+        });
+        let rows = try_collect(rows)?;
+        Ok(vec![Tensor::from_slice(&[rows.len(), 3], rows.as_flattened())?.into()])
     }
 
     fn binds(&self) -> &[Symbol] {

@@ -133,6 +133,9 @@ pub fn slice(b: &mut Builder, x: ValueId, bounds: &[Bounds]) -> Result<ValueId> 
         let limit = Symbol::MAX_SIZE + 1;
         let step = (*step).clamp(-limit, limit);
         let place = |bound: &Dim, least: i64, greatest: &Dim| {
+            if bound.bounds().0 >= limit {
+                return greatest.clone();
+            }
             let is_unbounded = bound.as_fixed().is_some() || is_data(bound);
             let bound = if is_unbounded { bound.at_least(-limit).at_most(limit) } else { bound.clone() };
             bound.if_negative(&(&bound + &size).at_least(least).at_most(greatest), &bound.at_most(greatest))
@@ -144,7 +147,12 @@ pub fn slice(b: &mut Builder, x: ValueId, bounds: &[Bounds]) -> Result<ValueId> 
             let start = place(start, 0, &(&size - 1));
             (start.at_least(0), start - place(end, -1, &(&size - 1)))
         };
-        spans.push(Span { axis: *axis, start, step, len: distance.at_least(0).ceil_div(step.abs()) });
+        spans.push(Span {
+            axis: *axis,
+            start: start.simplified(),
+            step,
+            len: distance.at_least(0).ceil_div(step.abs()).simplified(),
+        });
     }
     b.slice(x, spans)
 }

@@ -9,6 +9,7 @@ mod product;
 mod recommender;
 mod recurrent;
 mod reduce;
+mod regions;
 mod resize;
 mod separable;
 mod sizes;
@@ -35,6 +36,7 @@ const FAMILIES: &[&[Binding]] = &[
     window::BINDINGS,
     product::BINDINGS,
     recurrent::BINDINGS,
+    regions::BINDINGS,
     sizes::BINDINGS,
 ];
 
