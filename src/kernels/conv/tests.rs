@@ -9,6 +9,7 @@ use crate::kernels::testing::{ACTIVATIONS, Guarded, Random, activate, sweep};
 enum Kind {
     Direct,
     Winograd(Variant),
+    LateWinograd,
     Transposed,
 }
 
@@ -86,6 +87,10 @@ fn check(random: &mut Random, case: Case) {
         Kind::Winograd(variant) => {
             Some(Algorithm::Winograd(Winograd::new(&filters, Plan::new(&filters, variant).unwrap(), None).unwrap()))
         }
+        Kind::LateWinograd => {
+            let Some(plan) = Plan::late(&filters) else { return };
+            Some(Algorithm::Winograd(Winograd::new(&filters, plan, None).unwrap()))
+        }
         Kind::Transposed => None,
     };
     match algorithm {
@@ -116,7 +121,7 @@ fn check(random: &mut Random, case: Case) {
         let addend = if matches!(epilogue.addend, Addend::None) { 0.0 } else { residual[at] };
         activate(epilogue.activation, sum + f64::from(epilogue.bias.map_or(0.0, |bias| bias[at % outputs]) + addend))
     });
-    out.assert_close(expected, if matches!(kind, Kind::Winograd(_)) { 3e-5 } else { 1e-5 }, &case);
+    out.assert_close(expected, if matches!(kind, Kind::Winograd(_) | Kind::LateWinograd) { 3e-5 } else { 1e-5 }, &case);
 }
 
 fn check_any_shape(random: &mut Random, kind: Kind) {
@@ -167,6 +172,19 @@ fn winograd_convolutions_match() {
 }
 
 #[test]
+fn strided_stems_match() {
+    let halving = Slide { input: 25, output: 13, kernel: 7, stride: 2, dilation: 1, pad_before: 3, pad_after: 3 };
+    sweep(1, |random| {
+        for kind in [Kind::Direct, Kind::Winograd(Variant::Square3Of4)] {
+            check(
+                random,
+                Case { kind, batch: 1, groups: 1, inputs: 3, outputs: 5, slides: [Slide::UNIT, halving, halving] },
+            );
+        }
+    });
+}
+
+#[test]
 fn blocked_and_threaded_convolutions_match() {
     let same = |size, kernel: usize| {
         let pad = kernel / 2;
@@ -178,6 +196,7 @@ fn blocked_and_threaded_convolutions_match() {
         (Kind::Direct, 3, 5, 7, 12, 1),
         (Kind::Winograd(Variant::Square4Of3), 1, 80, 96, 5, 3),
         (Kind::Winograd(Variant::Square4Of3), 8, 8, 8, 15, 3),
+        (Kind::LateWinograd, 1, 37, 21, 9, 3),
         (Kind::Winograd(Variant::Square2Of3), 1, 16, 16, 23, 3),
     ];
     sweep(1, |random| {

@@ -27,6 +27,7 @@ use std::ops::Range;
 pub use packed::{FillPanel, PackedMatrices, Packing, Usage};
 pub use paired::speedup as paired_speedup;
 pub use panels::{Panels, Unpacked};
+pub use storage::Storage;
 pub use tile::TileShape;
 pub use unpacked::{fill_panels, multiply_unpacked, with_panels};
 

@@ -13,7 +13,7 @@ use super::tile::Ahead;
 /// Ends a loop that starts at label 2, after at least one prefetch.
 macro_rules! prefetch_and_repeat {
     () => {
-        "prefetcht1 [{ahead}]
+        "prefetcht0 [{ahead}]
         add {ahead}, {pace}
         cmp {prefetches}, 1
         ja 4f
@@ -23,7 +23,7 @@ macro_rules! prefetch_and_repeat {
         4:
         lea {count}, [{prefetches} - 1]
         5:
-        prefetcht1 [{ahead}]
+        prefetcht0 [{ahead}]
         add {ahead}, {pace}
         dec {count}
         jnz 5b

@@ -7,7 +7,9 @@ use super::{TileShape, extent};
 use crate::kernels::lanes;
 use crate::simd::{self, Isa, Level, MAX_LANES};
 
+/// The share of the first-level cache for a panel, where tiles are short.
 const SHORT_TILE_PERCENT: usize = 62;
+/// Past this, the cost of revisiting the output no longer shows.
 const MAX_BLOCK_DEPTH: usize = 1024;
 
 /// A right side cut into panels of [`TileShape::columns`] columns, each stored row by row. The last panel is only as

@@ -16,9 +16,9 @@ use crate::simd::{self, MAX_LANES};
 pub(super) const STEPS_PER_THREAD: usize = 20_000;
 /// The share of the second-level cache that a task's panels may take and still stay there.
 const CACHED_PANELS_PERCENT: usize = 35;
-/// The share of the first-level cache for a block of the left side, when the panels stay cached.
-const SMALL_BLOCK_PERCENT: usize = 50;
-/// The share of the second-level cache for it when they do not.
+/// Its share for a block of the left side, when the panels stay cached.
+const SMALL_BLOCK_PERCENT: usize = 12;
+/// And when they do not.
 const LARGE_BLOCK_PERCENT: usize = 45;
 /// What fetching one value of each side costs, in multiply-adds. Only the right side is prefetched.
 const ROW_FETCH_COST: usize = 24;
@@ -27,6 +27,8 @@ const COLUMN_FETCH_COST: usize = 2;
 const STREAMING_ROWS: usize = 28;
 /// This few tiles are one block in any case, so that fetching the panels is spread over all of them.
 const SINGLE_BLOCK_TILES: usize = 5;
+/// Taller blocks gain nothing, and scatter their stores over more pages.
+const MAX_BLOCK_TILES: usize = 24;
 /// With this few rows, the panels are one steady stream that the processor foresees by itself.
 const UNPREFETCHED_ROWS: usize = 1;
 
@@ -56,10 +58,10 @@ pub(super) fn run(
     if right.scales.is_some() && rows > shape.rows {
         shape.rows = shape.paired_rows;
     }
-    let panels = right.columns.div_ceil(shape.columns);
+    let panels = shape.panels(right.columns);
     let product = Product { left, right, shape, out: SharedOutput::new(out), out_stride, epilogue };
     // Few rows leave the multipliers waiting for the weights, so they cost as much as several.
-    let steps = rows.max(4).saturating_mul(right.depth.max(8) * right.columns.div_ceil(shape.lanes));
+    let steps = rows.max(4).saturating_mul(right.depth.max(8) * shape.vectors(right.columns));
     let threads = if steps < 2 * STEPS_PER_THREAD { 1 } else { pool::threads().min(steps / STEPS_PER_THREAD) };
     if threads == 1 {
         return product.run_task(0..rows, 0..panels);
@@ -128,27 +130,20 @@ impl Product<'_> {
         let blocks = if rows.len() <= SINGLE_BLOCK_TILES * self.shape.rows {
             1
         } else {
-            let caches = simd::caches();
-            let room = if self.stay_cached(panels.len()) {
-                caches.l1 * SMALL_BLOCK_PERCENT / 100
-            } else {
-                caches.l2 * LARGE_BLOCK_PERCENT / 100
-            };
-            let tiles = (room / (stride * size_of::<f32>() * self.shape.rows)).clamp(1, 32);
+            let share = if self.stay_cached(panels.len()) { SMALL_BLOCK_PERCENT } else { LARGE_BLOCK_PERCENT };
+            let room = simd::caches().l2 * share / 100;
+            let tiles = (room / (stride * size_of::<f32>() * self.shape.rows)).clamp(1, MAX_BLOCK_TILES);
             rows.len().div_ceil(tiles * self.shape.rows)
         };
         let run_blocks = |scratch: &mut [f32]| {
             for part in (0..blocks).map(|index| self.shape.split_rows(rows.len(), blocks, index)) {
                 let part = rows.start + part.start..rows.start + part.end;
-                for start in (0..depth.max(1)).step_by(block_depth) {
-                    let block = self.prepare(
-                        part.clone(),
-                        start..depth.min(start + block_depth),
-                        panels.start * self.shape.columns,
-                        scratch,
-                        stride,
-                    );
+                let mut start = 0;
+                while start < depth.max(1) {
+                    let span = start..depth.min(start + block_depth);
+                    let block = self.prepare(part.clone(), span, panels.start * self.shape.columns, scratch, stride);
                     self.run_block(&block, panels.clone(), &rows);
+                    start += block_depth;
                 }
             }
         };
@@ -223,7 +218,7 @@ impl Product<'_> {
         let (start, stride) = match self.right.in_place_stride {
             Some(stride) => (first, stride),
             None => {
-                let width = (self.right.columns - first).min(self.shape.columns).next_multiple_of(self.shape.lanes);
+                let width = self.shape.vectors((self.right.columns - first).min(self.shape.columns)) * self.shape.lanes;
                 (first * self.right.depth, width)
             }
         };
@@ -251,15 +246,17 @@ impl Product<'_> {
         let (is_first, is_last) = (block.depth.start == 0, block.depth.end == right.depth);
         let activation = if is_last { epilogue.activation } else { Activation::Identity };
         let bounds = activation.bounds().filter(|_| activation != Activation::Identity);
-        let tiles = rows.div_ceil(shape.rows);
-        let (tile_rows, taller_tiles) = (rows / tiles, rows % tiles);
+        let tiles = if rows <= shape.rows { 1 } else { rows.div_ceil(shape.rows) };
+        let (tile_rows, taller_tiles) = if tiles == 1 { (rows, 0) } else { (rows / tiles, rows % tiles) };
         let triples = tiles * (block.depth.len() / 3);
         // The panels are fetched by the first block of rows that needs them, and then the next rows are.
         let fetches_panels = right.in_place_stride.is_none()
             && rows > UNPREFETCHED_ROWS
             && (block.rows.start == task_rows.start || !self.stay_cached(panels.len()));
         let mut ahead = match self.left {
-            Left::Stored(left) if !fetches_panels && left.stride <= 2 * block.depth.len() => {
+            Left::Stored(left)
+                if !fetches_panels && block.rows.end < task_rows.end && left.stride <= 2 * block.depth.len() =>
+            {
                 let next = left.values.as_ptr().wrapping_add(block.rows.end * left.stride);
                 Ahead::spread(next, rows.min(task_rows.end - block.rows.end) * left.stride, triples * panels.len())
             }
@@ -274,7 +271,7 @@ impl Product<'_> {
         for index in panels.clone() {
             let first = index * shape.columns;
             let columns = shape.columns.min(right.columns - first);
-            let vectors = columns.div_ceil(shape.lanes);
+            let vectors = shape.vectors(columns);
             let (panel, panel_stride) = self.panel(index, block.depth.start);
             self.prefetch_columns(first + shape.columns, offsets_start);
             if fetches_panels {

@@ -10,13 +10,16 @@ use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
 use crate::error::Result;
+use crate::pool;
 use crate::simd::CACHE_LINE;
 use crate::tensor::Buffer;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// Address space only: pages take memory once they are written.
 const REGION_LEN: usize = 256 << 20;
-/// Smaller weights come from the heap, so that a tiny model does not pay for a huge page.
+/// A region starts with small pages, so that a small model does not pay for clearing a huge one.
+const SMALL_PAGED_LEN: usize = 1 << 20;
+/// Smaller weights come from the heap.
 const SHARED_FROM: usize = 32 << 10;
 
 /// The region being filled, and its first unused byte. No byte is handed out twice.
@@ -24,7 +27,10 @@ static OPEN_REGION: Mutex<(Weak<MmapRaw>, usize)> = Mutex::new((Weak::new(), 0))
 
 /// Zeroed values that start on a cache line.
 #[derive(Debug)]
-pub(super) enum Storage {
+pub struct Storage(Memory);
+
+#[derive(Debug)]
+enum Memory {
     Own(Buffer),
     Shared { region: Arc<MmapRaw>, start: usize, len: usize },
 }
@@ -32,7 +38,7 @@ pub(super) enum Storage {
 impl Storage {
     /// For weights that are dropped after one run.
     pub fn transient(len: usize) -> Result<Self> {
-        Buffer::of::<f32>(len).map(Self::Own)
+        Buffer::of::<f32>(len).map(|buffer| Self(Memory::Own(buffer)))
     }
 
     pub fn lasting(len: usize) -> Result<Self> {
@@ -49,37 +55,49 @@ impl Storage {
                 else {
                     return Self::transient(len);
                 };
+                let huge_from = region.as_ptr().addr().wrapping_neg() % HUGE_PAGE + HUGE_PAGE;
                 // Advice may be refused, and the memory works either way.
                 #[cfg(target_os = "linux")]
-                let _ = region.advise(memmap2::Advice::HugePage);
-                let start = region.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
-                (Arc::new(region), start)
+                let _ = region.advise_range(memmap2::Advice::HugePage, huge_from, REGION_LEN - huge_from);
+                (Arc::new(region), huge_from - SMALL_PAGED_LEN)
             }
         };
         *open = (Arc::downgrade(&region), start + bytes.next_multiple_of(CACHE_LINE));
-        Ok(Self::Shared { region, start, len })
+        drop(open);
+        let mut storage = Self(Memory::Shared { region, start, len });
+        touch_new_pages(storage.values_mut());
+        Ok(storage)
     }
 
     #[inline]
     pub fn values(&self) -> &[f32] {
-        match self {
-            Self::Own(buffer) => buffer.as_slice(),
+        match &self.0 {
+            Memory::Own(buffer) => buffer.as_slice(),
             // SAFETY: this part of the region is mapped, aligned and ours alone.
-            Self::Shared { region, start, len } => unsafe {
+            Memory::Shared { region, start, len } => unsafe {
                 std::slice::from_raw_parts(region.as_ptr().add(*start).cast(), *len)
             },
         }
     }
 
     pub fn values_mut(&mut self) -> &mut [f32] {
-        match self {
-            Self::Own(buffer) => buffer.as_mut_slice(),
+        match &mut self.0 {
+            Memory::Own(buffer) => buffer.as_mut_slice(),
             // SAFETY: as in `values`.
-            Self::Shared { region, start, len } => unsafe {
+            Memory::Shared { region, start, len } => unsafe {
                 std::slice::from_raw_parts_mut(region.as_mut_ptr().add(*start).cast(), *len)
             },
         }
     }
+}
+
+/// Faults in each huge page that starts within `values` from one thread. Two that met on a page would both clear one.
+fn touch_new_pages(values: &mut [f32]) {
+    let skipped = (values.as_ptr().addr().wrapping_neg() % HUGE_PAGE / size_of::<f32>()).min(values.len());
+    pool::for_each_chunk(&mut values[skipped..], HUGE_PAGE / size_of::<f32>(), |_, page| {
+        // SAFETY: it is a reference. The write is volatile because it changes nothing.
+        unsafe { std::ptr::write_volatile(&mut page[0], 0.0) };
+    });
 }
 
 impl Drop for Storage {
@@ -87,7 +105,7 @@ impl Drop for Storage {
     fn drop(&mut self) {
         /// A multiple of every page size in use.
         const PAGE: usize = 64 << 10;
-        if let Self::Shared { region, start, len } = self {
+        if let Memory::Shared { region, start, len } = &self.0 {
             let base = region.as_ptr().addr();
             let (first, end) =
                 ((base + *start).next_multiple_of(PAGE), (base + *start + *len * size_of::<f32>()) / PAGE * PAGE);

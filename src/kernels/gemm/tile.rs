@@ -17,7 +17,7 @@ pub struct TileShape {
     pub rows: usize,
     /// The rows with paired steps; zero if the instruction set has none.
     pub paired_rows: usize,
-    /// The width of a panel, a multiple of `lanes`.
+    /// The width of a panel, a power of two.
     pub columns: usize,
     pub lanes: usize,
 }
@@ -31,13 +31,24 @@ impl TileShape {
         simd::visit!(level, |isa| of_isa(isa))
     }
 
+    /// The vectors that hold `columns`. This and `panels` shift, since a division would show in a tiny product.
+    #[inline]
+    pub(super) fn vectors(self, columns: usize) -> usize {
+        (columns + self.lanes - 1) >> self.lanes.trailing_zeros()
+    }
+
+    #[inline]
+    pub(super) fn panels(self, columns: usize) -> usize {
+        (columns + self.columns - 1) >> self.columns.trailing_zeros()
+    }
+
     /// Part `index` of `0..rows` cut into `parts`. Where there are many tiles, the cuts keep them at full height.
     #[inline]
     pub fn split_rows(self, rows: usize, parts: usize, index: usize) -> Range<usize> {
-        let tiles = rows.div_ceil(self.rows);
         if parts == 1 {
             return 0..rows;
         }
+        let tiles = rows.div_ceil(self.rows);
         if parts <= 2 && tiles < 16 || tiles < parts {
             return pool::split(rows, parts, index);
         }
@@ -187,7 +198,7 @@ unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(isa: I, strip: &
         ($body:block) => {
             for _ in 0..triples {
                 for _ in 0..ahead.count {
-                    simd::prefetch_l2(ahead.next);
+                    simd::prefetch(ahead.next);
                     ahead.next = ahead.next.wrapping_add(ahead.pace);
                 }
                 $body

@@ -9,6 +9,7 @@
 
 #![allow(unsafe_code, reason = "transforms address tiles whose bounds are checked once per run")]
 
+mod late;
 mod plan;
 mod points;
 mod tiles;
@@ -16,6 +17,7 @@ mod weights;
 
 use std::ops::Range;
 
+use late::LateWeights;
 pub(super) use plan::Plan;
 #[cfg(test)]
 pub(super) use plan::Variant;
@@ -42,20 +44,37 @@ const MIN_THREAD_HEIGHT: usize = 2;
 #[derive(Debug)]
 pub(super) struct Winograd {
     plan: Plan,
-    weights: PackedMatrices,
+    weights: Weights,
     inputs: usize,
     outputs: usize,
 }
 
+#[derive(Debug)]
+enum Weights {
+    Transformed(PackedMatrices),
+    Late(LateWeights),
+}
+
 impl Winograd {
     pub fn new(filters: &Filters<'_>, plan: Plan, expected: Option<ExpectedOutput>) -> Result<Self> {
-        let weights = weights::pack(filters, &plan, Usage::Often(Some(plan.tiles(filters, expected))))?;
+        let weights = if plan.is_late {
+            Weights::Late(LateWeights::new(filters)?)
+        } else {
+            Weights::Transformed(weights::pack(filters, &plan, Usage::Often(Some(plan.tiles(filters, expected))))?)
+        };
         Ok(Self { plan, weights, inputs: filters.inputs, outputs: filters.outputs })
     }
 
     pub fn run(&self, slides: &[Slide; 3], input: &[f32], out: &mut [f32], epilogue: &Epilogue<'_>) {
-        let Self { plan, weights, inputs, outputs } = self;
-        let tiles = Tiles::new(plan, slides, (input, *inputs), (out, *outputs), epilogue);
+        let tiles = Tiles::new(&self.plan, slides, (input, self.inputs), (out, self.outputs), epilogue);
+        match &self.weights {
+            Weights::Transformed(weights) => self.run_products(weights, &tiles),
+            Weights::Late(weights) => weights.run(&tiles),
+        }
+    }
+
+    fn run_products(&self, weights: &PackedMatrices, tiles: &Tiles<'_>) {
+        let Self { plan, inputs, outputs, .. } = self;
         let (count, points, shape) = (tiles.count, plan.variant.points(), TileShape::of(tiles.level));
         let threads = pool::threads().min(count.saturating_mul(points * weights.depth() * outputs) / GRAIN).max(1);
 
@@ -72,13 +91,13 @@ impl Winograd {
         let run_block = |task| {
             let part = pool::split(units, parts, task / blocks);
             let channels = part.start * unit..(part.end * unit).min(*outputs);
-            self.run_block(&tiles, pool::split(count, blocks, task % blocks), channels);
+            self.run_block(weights, tiles, pool::split(count, blocks, task % blocks), channels);
         };
         if threads == 1 { (0..blocks).for_each(run_block) } else { pool::for_each(blocks * parts, run_block) }
     }
 
-    fn run_block(&self, tiles: &Tiles<'_>, range: Range<usize>, channels: Range<usize>) {
-        let (plan, rows, depth, columns) = (&self.plan, range.len(), self.weights.depth(), self.weights.columns());
+    fn run_block(&self, weights: &PackedMatrices, tiles: &Tiles<'_>, range: Range<usize>, channels: Range<usize>) {
+        let (plan, rows, depth, columns) = (&self.plan, range.len(), weights.depth(), weights.columns());
         let products = channels.start / columns..channels.end.div_ceil(columns);
         let per_product = self.inputs / plan.products;
         let inputs = products.start * per_product..products.end * per_product;
@@ -94,7 +113,7 @@ impl Winograd {
                 let (out, values) = slots[point * slot_len..].split_at_mut(slot_len);
                 for (index, product) in products.clone().enumerate() {
                     let left = Matrix { values: &values[index * depth..], rows, stride: left_stride };
-                    let right = self.weights.panels(point * plan.products + product);
+                    let right = weights.panels(point * plan.products + product);
                     let right = if plan.products == 1 { right.part(channels.clone()) } else { right };
                     gemm::multiply(left, right, &mut out[index * columns..], out_stride, &Epilogue::default());
                 }

@@ -1,5 +1,6 @@
 //! How a convolution maps onto tiles, and whether that is expected to beat direct convolution.
 
+use super::late;
 use super::points::Algorithm;
 use crate::kernels::conv::{ExpectedOutput, Filters};
 use crate::kernels::gemm;
@@ -53,6 +54,8 @@ pub(in crate::kernels::conv) struct Plan {
     pub(super) pieces: Vec<[usize; 3]>,
     /// The products at each point. Narrow groups share one, with zeros between them, to fill a vector.
     pub(super) products: usize,
+    /// Whether the filters are transformed [on each run](super::late).
+    pub(super) is_late: bool,
 }
 
 /// The most pieces that are worth considering; each adds to the rounding error as a channel does.
@@ -78,7 +81,24 @@ impl Plan {
             .filter(|&shared| groups.is_multiple_of(shared))
             .last();
         let products = groups / shared.unwrap_or(1);
-        (pieces.len() <= if products == 1 { MAX_PIECES } else { 1 }).then_some(Self { variant, axes, pieces, products })
+        (pieces.len() <= if products == 1 { MAX_PIECES } else { 1 }).then_some(Self {
+            variant,
+            axes,
+            pieces,
+            products,
+            is_late: false,
+        })
+    }
+
+    pub fn late(filters: &Filters<'_>) -> Option<Self> {
+        let fits = filters.groups == 1 && filters.kernel == [1, 3, 3] && filters.strides[1..] == [1; 2];
+        let plan = Self::new(filters, Variant::Square4Of3).filter(|_| fits && late::is_available(simd::level()))?;
+        Some(Self { is_late: true, ..plan })
+    }
+
+    /// Whether the pieces are two by two neighbours whose channels fit one vector together.
+    pub(super) fn is_stem(&self, inputs: usize) -> bool {
+        self.pieces == [[0, 0, 0], [0, 0, 1], [0, 1, 0], [0, 1, 1]] && 4 * inputs <= simd::level().lanes()
     }
 
     /// The depth and the columns of each product.
@@ -104,11 +124,21 @@ impl Plan {
         // Direct convolution is more accurate and smaller, so it wins a close call.
         let direct = 0.9 * cycles(groups, pixels, (depth, outputs / groups), gathering);
         let costed = Variant::ALL.into_iter().filter_map(|variant| Self::new(filters, variant)).map(|plan| {
-            let transforms = 3.5 * (plan.pieces.len() as f32 * vectors(inputs) + vectors(outputs));
+            // Pieces that end within a vector make the next one's stores straddle cache lines.
+            let per_vector = if plan.pieces.len() == 1 || inputs.is_multiple_of(lanes) { 4.5 } else { 12.0 };
+            let evaluating =
+                if plan.is_stem(inputs) { 10.0 } else { per_vector * plan.pieces.len() as f32 * vectors(inputs) };
+            let transforms = evaluating + 3.5 * vectors(outputs);
             let (points, tiles) = (plan.variant.points(), plan.tiles(filters, expected));
             (points as f32 * cycles(plan.products, tiles, plan.product_size(filters), transforms), plan)
         });
-        costed.filter(|(cost, _)| *cost < direct).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, plan)| plan)
+        let late = Self::late(filters).map(|plan| {
+            let (passes, steps) =
+                (plan.tiles(filters, expected).div_ceil(late::TILES), inputs as f32 * vectors(outputs));
+            let compute = passes as f32 * (steps * late::CYCLES + 600.0 * (2.0 * vectors(inputs) + vectors(outputs)));
+            (overlap(compute, steps * (filters.taps() * lanes) as f32), plan)
+        });
+        costed.chain(late).filter(|(cost, _)| *cost < direct).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, plan)| plan)
     }
 }
 
@@ -120,14 +150,22 @@ fn guess(filters: &Filters<'_>) -> ExpectedOutput {
 
 /// The time for `count` products with the same rows, when each row also takes `overhead` cycles.
 fn cycles(count: usize, rows: usize, (depth, columns): (usize, usize), overhead: f32) -> f32 {
-    /// What arrives from memory in one cycle, for all cores together.
-    const BYTES_PER_CYCLE: f32 = 13.0;
-    /// The share of the shorter of computing and fetching that the longer does not hide.
-    const EXPOSED: f32 = 0.2;
     let level = simd::level();
     let vectors = columns.div_ceil(level.lanes());
     let steps = vectors as f32 * (depth as f32 / 2.0 / gemm::paired_speedup(level, Some(rows), depth, columns) + 2.0);
-    let compute = rows.max(4) as f32 * (count as f32 * steps + overhead) / pool::threads().min(4) as f32;
-    let fetch = count as f32 * (depth * vectors * level.lanes() * size_of::<f32>()) as f32 / BYTES_PER_CYCLE;
-    compute.max(fetch) + EXPOSED * compute.min(fetch)
+    overlap(
+        rows.max(4) as f32 * (count as f32 * steps + overhead),
+        count as f32 * (depth * vectors * level.lanes()) as f32,
+    )
+}
+
+/// The time for `compute` cycles of one core, shared among the threads, while so many `weights` are fetched.
+fn overlap(compute: f32, weights: f32) -> f32 {
+    /// The share of the fetching that computing does not hide. It also favours plans that load sooner.
+    const EXPOSED: f32 = 0.3;
+    let threads = pool::threads().min(4) as f32;
+    // One core cannot keep the memory busy.
+    let weights_per_cycle = if threads > 1.0 { 3.25 } else { 2.2 };
+    let (compute, fetch) = (compute / threads, weights / weights_per_cycle);
+    compute.max(fetch) + EXPOSED * fetch
 }

@@ -5,8 +5,8 @@
 
 use crate::simd::Isa;
 
-const NEAR: f32 = 0.625;
-const FAR: f32 = 1.5;
+pub(super) const NEAR: f32 = 0.625;
+pub(super) const FAR: f32 = 1.5;
 
 /// The algorithm along one axis.
 #[derive(Clone, Copy, Debug)]

@@ -2,6 +2,7 @@
 
 #![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use super::plan::{Plan, Variant};
@@ -28,6 +29,8 @@ struct Side {
 pub(super) struct Tiles<'a> {
     pub level: Level,
     pub count: usize,
+    /// Whether the pieces are the four phases of a stride of two, and one vector holds the channels of them all.
+    is_stem: bool,
     plan: &'a Plan,
     planes: Slide,
     sides: [Side; 2],
@@ -87,17 +90,9 @@ impl<'a> Tiles<'a> {
             Side { slide, outputs, tiles: algorithm.tiles(slide.output, slide.dilation), input_pitch, output_pitch }
         });
         let count = batch * planes.output * sides[0].tiles * sides[1].tiles;
-        Self {
-            level: simd::level(),
-            count,
-            plan,
-            planes,
-            sides,
-            input,
-            out: SharedOutput::new(out),
-            plane_lens,
-            epilogue,
-        }
+        let level = simd::level();
+        let is_stem = plan.is_stem(inputs) && planes == Slide::UNIT && [height.stride, width.stride] == [2, 2];
+        Self { level, is_stem, count, plan, planes, sides, input, out: SharedOutput::new(out), plane_lens, epilogue }
     }
 
     /// Writes `channels` of the inputs of `tiles` at each point: a row for each tile, `stride` apart, in slots
@@ -114,10 +109,15 @@ impl<'a> Tiles<'a> {
         slot_len: usize,
     ) {
         for (row, place) in self.places(tiles).enumerate() {
-            for (index, &piece) in self.plan.pieces.iter().enumerate() {
-                let to = to.wrapping_add(row * stride + index * channels.len());
-                // SAFETY: by the caller's promise. What a piece spills is overwritten by the next.
-                unsafe { with_sizes!(self.evaluate_piece(place, piece, &channels, to, slot_len)) }
+            let to = to.wrapping_add(row * stride);
+            // SAFETY: by the caller's promise. What a piece spills is overwritten by the next.
+            unsafe {
+                if self.is_stem && with_sizes!(self.evaluate_stem(place, to, slot_len)) {
+                    continue;
+                }
+                for (index, &piece) in self.plan.pieces.iter().enumerate() {
+                    with_sizes!(self.evaluate_piece(place, piece, &channels, to.add(index * channels.len()), slot_len));
+                }
             }
         }
     }
@@ -202,45 +202,76 @@ impl<'a> Tiles<'a> {
         let last = corner.wrapping_add((PY - 1) * row_step + (PX - 1) * column_step);
         let is_inside = rows[0] && rows[PY - 1] && columns[0] && columns[PX - 1];
 
-        macro_rules! transform {
-            ($at:expr, |$y:ident, $x:ident, $from:ident| $read:expr) => {{
-                let mut half = [[isa.zero(); PY]; PX];
-                for $x in 0..PX {
-                    for $y in 0..PY {
-                        let $from = corner.wrapping_add($y * row_step + $x * column_step + $at);
-                        half[$x][$y] = $read;
-                    }
-                    half[$x] = points::evaluate(isa, half[$x]);
-                }
-                for y in 0..PY {
-                    let mut row = [isa.zero(); PX];
-                    for x in 0..PX {
-                        row[x] = half[x][y];
-                    }
-                    let row = points::evaluate(isa, row);
-                    for x in 0..PX {
-                        isa.write(to.add((y * PX + x) * slot_len + $at), row[x]);
-                    }
-                }
-            }};
-        }
         for at in (0..channels.len()).step_by(I::LANES) {
-            let count = I::LANES.min(channels.len() - at);
+            let (count, to) = (I::LANES.min(channels.len() - at), to.wrapping_add(at));
+            let (from, steps) = (corner.wrapping_add(at), [row_step, column_step]);
             // SAFETY: only pixels inside the image are read, and the caller vouches for the slots.
             unsafe {
                 // Lanes past the channels are never used, so they may hold anything.
-                if is_inside && (count == I::LANES || last.wrapping_add(at + I::LANES) <= self.input.as_ptr_range().end)
-                {
-                    transform!(at, |y, x, from| isa.read(from));
+                if is_inside && last.wrapping_add(at + I::LANES) <= self.input.as_ptr_range().end {
+                    transform::<I, PY, PX>(
+                        isa,
+                        from,
+                        steps,
+                        to,
+                        slot_len,
+                        #[inline(always)]
+                        |_, _, from| isa.read(from),
+                    );
                 } else {
-                    transform!(at, |y, x, from| if rows[y] && columns[x] {
-                        isa.read_partial(from, count)
-                    } else {
-                        isa.zero()
-                    });
+                    transform::<I, PY, PX>(
+                        isa,
+                        from,
+                        steps,
+                        to,
+                        slot_len,
+                        #[inline(always)]
+                        |y, x, from| {
+                            if rows[y] && columns[x] { isa.read_partial(from, count) } else { isa.zero() }
+                        },
+                    );
                 }
             }
         }
+    }
+
+    /// Evaluates all pieces of a stem at once, and returns true, unless the tile is near a border.
+    #[inline(always)]
+    unsafe fn evaluate_stem<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
+        &self,
+        isa: I,
+        place: Place,
+        to: *mut f32,
+        slot_len: usize,
+    ) -> bool {
+        let [across, along] = self.sides;
+        let (top, left) =
+            (across.slide.origin(self.first_output(place, 0)), along.slide.origin(self.first_output(place, 1)));
+        let is_inside = |first: isize, len: usize, side: Side| first >= 0 && first as usize + len <= side.slide.input;
+        if const { PY < 6 } || !is_inside(top, 2 * PY, across) || !is_inside(left, 2 * PX, along) {
+            return false;
+        }
+        // A vector takes two pixels from one line and, in the lanes after them, two from the next.
+        let corner =
+            place.plane * self.plane_lens[0] + top as usize * across.input_pitch + left as usize * along.input_pitch;
+        let steps = [2 * across.input_pitch, 2 * along.input_pitch];
+        let (upper, to_lower) = (isa.first_lanes(steps[1]), across.input_pitch - steps[1]);
+        if corner + (PY - 1) * steps[0] + (PX - 1) * steps[1] + to_lower + I::LANES > self.input.len() {
+            return false;
+        }
+        // SAFETY: the last read has been checked, and the caller vouches for the slots.
+        unsafe {
+            transform::<I, PY, PX>(
+                isa,
+                self.input.as_ptr().add(corner),
+                steps,
+                to,
+                slot_len,
+                #[inline(always)]
+                |_, _, from| isa.select(upper, isa.read(from), isa.read(from.add(to_lower))),
+            );
+        }
+        true
     }
 
     #[inline(always)]
@@ -274,6 +305,8 @@ impl<'a> Tiles<'a> {
                 Some(bias) => isa.load_partial(&bias[channels.start + at..]),
                 None => isa.zero(),
             };
+            // As in `transform`.
+            let (pitch, slot_len) = black_box((pitch, slot_len));
             let mut half = [[isa.zero(); OX]; PY];
             for y in 0..PY {
                 let mut row = [isa.zero(); PX];
@@ -314,6 +347,38 @@ impl<'a> Tiles<'a> {
                     pitch[1],
                 )
             };
+        }
+    }
+}
+
+/// Evaluates the vectors that `read` gives for the positions `steps` apart from `from` on, into slots from `to` on.
+#[inline(always)]
+unsafe fn transform<I: Isa, const PY: usize, const PX: usize>(
+    isa: I,
+    from: *const f32,
+    steps: [usize; 2],
+    to: *mut f32,
+    slot_len: usize,
+    read: impl Fn(usize, usize, *const f32) -> I::F32,
+) {
+    // Or else the compiler works out every address before the caller's loop, and spills them all.
+    let (steps, slot_len) = black_box((steps, slot_len));
+    let mut half = [[isa.zero(); PY]; PX];
+    for x in 0..PX {
+        for y in 0..PY {
+            half[x][y] = read(y, x, from.wrapping_add(y * steps[0] + x * steps[1]));
+        }
+        half[x] = points::evaluate(isa, half[x]);
+    }
+    for y in 0..PY {
+        let mut row = [isa.zero(); PX];
+        for x in 0..PX {
+            row[x] = half[x][y];
+        }
+        let row = points::evaluate(isa, row);
+        for x in 0..PX {
+            // SAFETY: the caller vouches for the slots.
+            unsafe { isa.write(to.add((y * PX + x) * slot_len), row[x]) };
         }
     }
 }

@@ -1,0 +1,192 @@
+//! 3 x 3 filters that are transformed in registers, on every run.
+//!
+//! A small image has few tiles, so each transformed weight is used only a few times and fetching it would take longer
+//! than the products. Here the weights stay at their own size. One pass holds the sums of [`TILES`] tiles at a row of
+//! 6 points for one vector of outputs, in 24 registers, and spends 12 more multiply-adds per channel on the filter.
+
+#![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+
+use std::ops::Range;
+
+use super::points::{self, FAR, NEAR};
+use super::tiles::Tiles;
+use crate::error::Result;
+use crate::kernels::conv::Filters;
+use crate::kernels::gemm::{Storage, Unpacked};
+use crate::pool;
+use crate::simd::{self, CACHE_LINE, Isa, Level, MAX_LANES};
+
+/// The tiles that share a transformed filter.
+pub(super) const TILES: usize = 4;
+/// The cycles for that many tiles, one input channel and one vector of outputs.
+pub(super) const CYCLES: f32 = 115.0;
+const SIDE: usize = 6;
+const TAPS: usize = 9;
+/// The input channels that are transformed together, and the room for one point's.
+const CHANNELS: usize = MAX_LANES;
+const TILE_LEN: usize = SIDE * SIDE * CHANNELS;
+/// The chunks whose weights stay in the first-level cache for all six rows of points.
+const PASS_CHUNKS: usize = 2;
+/// Stands for no single row of the filter.
+const ALL_ROWS: usize = 3;
+
+/// Whether the instruction set has the registers for it.
+pub(super) fn is_available(level: Level) -> bool {
+    fn registers<I: Isa>(_: I) -> usize {
+        I::REGISTERS
+    }
+    simd::visit!(level, |isa| registers(isa)) >= 32
+}
+
+#[derive(Debug)]
+pub(super) struct LateWeights {
+    level: Level,
+    /// `[outputs / lanes, inputs, taps, lanes]`.
+    storage: Storage,
+    inputs: usize,
+    outputs: usize,
+    /// What the sums at each point are multiplied by, which the filter transform leaves out.
+    factors: [f32; SIDE * SIDE],
+}
+
+impl LateWeights {
+    pub fn new(filters: &Filters<'_>) -> Result<Self> {
+        let (level, Filters { inputs, outputs, .. }) = (simd::level(), *filters);
+        let (lanes, depth) = (level.lanes(), inputs * TAPS);
+        let mut storage = Storage::lasting(depth * outputs.next_multiple_of(lanes))?;
+        let source = Unpacked::transposed(filters.bytes, depth, outputs, depth);
+        pool::for_each_chunk(storage.values_mut(), depth * lanes, |index, panel| {
+            source.fill_panel(level, index * lanes..outputs.min((index + 1) * lanes), panel);
+        });
+        let algorithm = points::Algorithm { points: SIDE, outputs: 4 };
+        let factor = |point: usize| if point + 1 == SIDE { 1.0 } else { algorithm.filter_row(point)[0] };
+        let factors = std::array::from_fn(|point| (factor(point / SIDE) * factor(point % SIDE)) as f32);
+        Ok(Self { level, storage, inputs, outputs, factors })
+    }
+
+    pub fn run(&self, tiles: &Tiles<'_>) {
+        let (blocks, vectors) = (tiles.count.div_ceil(TILES), self.outputs.div_ceil(self.level.lanes()));
+        let parts = pool::threads().min(vectors);
+        pool::for_each(parts * blocks, |task| {
+            let first = task % blocks * TILES;
+            self.run_block(tiles, first..tiles.count.min(first + TILES), pool::split(vectors, parts, task / blocks));
+        });
+    }
+
+    fn run_block(&self, tiles: &Tiles<'_>, range: Range<usize>, vectors: Range<usize>) {
+        let (lanes, chunks) = (self.level.lanes(), self.inputs.div_ceil(CHANNELS));
+        // The inputs are `[chunks, tiles, points, channels]`, so that a pass finds them at constant distances.
+        pool::with_scratch((chunks + 1) * TILES * TILE_LEN, |scratch: &mut [f32]| {
+            let (inputs, sums) = scratch.split_at_mut(chunks * TILES * TILE_LEN);
+            for (chunk, to) in inputs.chunks_exact_mut(TILES * TILE_LEN).enumerate() {
+                let channels = chunk * CHANNELS..self.inputs.min((chunk + 1) * CHANNELS);
+                // SAFETY: the tiles and channels exist, and each point has room for a chunk in whole vectors.
+                unsafe { tiles.evaluate(range.clone(), channels, to.as_mut_ptr(), TILE_LEN, CHANNELS) };
+                to[range.len() * TILE_LEN..].fill(0.0);
+            }
+            for vector in vectors {
+                let weights =
+                    &self.storage.values()[vector * self.inputs * TAPS * lanes..][..self.inputs * TAPS * lanes];
+                simd::dispatch!(self.level, |isa| self.multiply(isa, inputs, weights, sums));
+                let channels = vector * lanes..self.outputs.min((vector + 1) * lanes);
+                // SAFETY: these channels of these tiles belong to this task alone.
+                unsafe { tiles.interpolate(range.clone(), channels, sums.as_ptr(), TILE_LEN, CHANNELS) };
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn multiply<I: Isa>(&self, isa: I, inputs: &[f32], weights: &[f32], sums: &mut [f32]) {
+        if const { I::REGISTERS < 32 } {
+            unreachable!("the plan asks for more registers");
+        }
+        let sums = &mut sums[..TILES * TILE_LEN];
+        sums.fill(0.0);
+        let (inputs, weights) =
+            (inputs.chunks(PASS_CHUNKS * TILES * TILE_LEN), weights.chunks(PASS_CHUNKS * CHANNELS * TAPS * I::LANES));
+        for (inputs, weights) in inputs.zip(weights) {
+            let ahead = weights.as_ptr().wrapping_add(weights.len());
+            for (row, point) in [0.0, NEAR, -NEAR, FAR, -FAR, f32::INFINITY].into_iter().enumerate() {
+                let at = row * SIDE * CHANNELS;
+                let (inputs, sums) = (inputs[at..].as_ptr(), sums[at..].as_mut_ptr());
+                let ahead = ahead.wrapping_add(row * weights.len() / SIDE);
+                // SAFETY: the inputs have a chunk for every 16 channels of the weights.
+                unsafe {
+                    match row {
+                        0 => add_row::<I, 0>(isa, inputs, weights, point, sums, ahead),
+                        5 => add_row::<I, 2>(isa, inputs, weights, point, sums, ahead),
+                        _ => add_row::<I, ALL_ROWS>(isa, inputs, weights, point, sums, ahead),
+                    }
+                }
+            }
+        }
+        for tile in sums.chunks_exact_mut(TILE_LEN) {
+            for (sum, &factor) in tile.chunks_exact_mut(CHANNELS).zip(&self.factors) {
+                let scaled = isa.mul(isa.load(sum), isa.splat(factor));
+                isa.store(sum, scaled);
+            }
+        }
+    }
+}
+
+/// Adds to the sums at one row of points. Zero and infinity take only the filter's first or last row, `FILTER_ROW`.
+#[inline(always)]
+unsafe fn add_row<I: Isa, const FILTER_ROW: usize>(
+    isa: I,
+    mut inputs: *const f32,
+    weights: &[f32],
+    point: f32,
+    sums: *mut f32,
+    mut ahead: *const f32,
+) {
+    let (point, near, far) = (isa.splat(point), isa.splat(NEAR), isa.splat(FAR));
+    let mut held = [[isa.zero(); TILES]; SIDE];
+    // SAFETY: the caller vouches for the inputs and the sums.
+    unsafe {
+        for column in 0..SIDE {
+            for tile in 0..TILES {
+                held[column][tile] = isa.read(sums.add(tile * TILE_LEN + column * CHANNELS));
+            }
+        }
+        for chunk in weights.chunks(CHANNELS * TAPS * I::LANES) {
+            for (channel, filter) in chunk.chunks_exact(TAPS * I::LANES).enumerate() {
+                // Each of the six rows fetches a sixth of a filter.
+                let share = TAPS * I::LANES / SIDE;
+                for line in (0..share).step_by(CACHE_LINE / size_of::<f32>()) {
+                    simd::prefetch_l2(ahead.wrapping_add(line));
+                }
+                ahead = ahead.wrapping_add(share);
+                let mut taps = [isa.zero(); 3];
+                for x in 0..3 {
+                    let tap = filter.as_ptr().add(x * I::LANES);
+                    taps[x] = if FILTER_ROW == ALL_ROWS {
+                        let inner =
+                            isa.mul_add(point, isa.read(tap.add(6 * I::LANES)), isa.read(tap.add(3 * I::LANES)));
+                        isa.mul_add(point, inner, isa.read(tap))
+                    } else {
+                        isa.read(tap.add(3 * FILTER_ROW * I::LANES))
+                    };
+                }
+                for column in 0..SIDE {
+                    let point = if column < 3 { near } else { far };
+                    let weight = match column {
+                        0 => taps[0],
+                        1 | 3 => isa.mul_add(point, isa.mul_add(point, taps[2], taps[1]), taps[0]),
+                        2 | 4 => isa.neg_mul_add(point, isa.neg_mul_add(point, taps[2], taps[1]), taps[0]),
+                        _ => taps[2],
+                    };
+                    for tile in 0..TILES {
+                        let input = isa.splat(*inputs.add(tile * TILE_LEN + column * CHANNELS + channel));
+                        held[column][tile] = isa.mul_add(input, weight, held[column][tile]);
+                    }
+                }
+            }
+            inputs = inputs.wrapping_add(TILES * TILE_LEN);
+        }
+        for column in 0..SIDE {
+            for tile in 0..TILES {
+                isa.write(sums.add(tile * TILE_LEN + column * CHANNELS), held[column][tile]);
+            }
+        }
+    }
+}
