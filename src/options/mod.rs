@@ -73,6 +73,8 @@ options! {
     max_queue_size: usize = 1000;
     /// Compiled variants kept of a model that can only be built once the ranks or values of some inputs are known.
     max_specializations: usize = 16, in 1..=65536;
+    /// A folder with NVRTC, cuBLASLt and cuDNN, or with their pip wheels, that is searched before the usual places.
+    cuda_library_folder: String = String::new();
     /// How much is logged to standard error.
     log: LevelFilter = LevelFilter::Off;
 }

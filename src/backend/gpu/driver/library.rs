@@ -80,6 +80,32 @@ pub enum Problem {
     Attention(FusedAttention),
 }
 
+impl Problem {
+    /// The size of each buffer, in order.
+    pub fn buffer_bytes(&self) -> Vec<usize> {
+        let (element_bytes, required, optional) = match *self {
+            Self::Product(Product { batch, rows, columns, depth, batched, bias, residual, .. }) => {
+                let [a, b] = batched.map(|batched| if batched { batch } else { 1 });
+                let result = batch * rows * columns;
+                let required = vec![a * rows * depth, b * depth * columns, result];
+                (4, required, [bias.then_some(columns), residual.then_some(result)])
+            }
+            Self::Convolution(Convolution { images, channels, filters, groups, ref axes, bias, residual, .. }) => {
+                let volume = |field: fn(&Axis) -> usize| axes.iter().map(field).product::<usize>();
+                let input = images * channels * volume(|axis| axis.input);
+                let weights = filters * (channels / groups) * volume(|axis| axis.kernel);
+                let result = images * filters * volume(|axis| axis.output);
+                (4, vec![input, weights, result], [bias.then_some(filters), residual.then_some(result)])
+            }
+            Self::Attention(FusedAttention { batch, heads, key_heads, queries, keys, width, mask, .. }) => {
+                let (q, k) = (batch * queries * heads * width, batch * keys * key_heads * width);
+                (2, vec![q, k, k, q], [mask.map(|sizes| sizes.iter().product()), None])
+            }
+        };
+        required.into_iter().chain(optional.into_iter().flatten()).map(|count| count * element_bytes).collect()
+    }
+}
+
 /// A library's plan for one [`Problem`]. Any number of queues may call it at once, also while they record.
 pub trait Routine: Any + Send + Sync {
     /// The library's name, for traces.

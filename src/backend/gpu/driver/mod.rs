@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "calls into the vendors' libraries")]
 
+mod cuda;
 mod fork;
 mod library;
 mod opencl;
@@ -11,6 +12,7 @@ mod tests;
 use std::any::Any;
 use std::sync::Arc;
 
+pub use cuda::{add_library_folder, compile_cuda};
 pub use library::{Axis, Convolution, FusedAttention, Precision, Problem, Product, Routine};
 
 use crate::error::Result;
@@ -24,7 +26,8 @@ pub const ENTRY: &str = "run";
 pub fn list(kind: DeviceKind) -> Vec<DeviceInfo> {
     let found = match kind {
         DeviceKind::OpenCl => opencl::list(),
-        DeviceKind::Cuda | DeviceKind::Cpu | DeviceKind::Interpreter => Ok(Vec::new()),
+        DeviceKind::Cuda => cuda::list(),
+        DeviceKind::Cpu | DeviceKind::Interpreter => Ok(Vec::new()),
     };
     found.inspect_err(|error| log::debug!("{error}")).unwrap_or_default()
 }
@@ -33,9 +36,8 @@ pub fn list(kind: DeviceKind) -> Vec<DeviceInfo> {
 pub fn open(kind: DeviceKind, ordinal: usize, host: Option<HostHandle>) -> Result<Arc<dyn Driver>> {
     match kind {
         DeviceKind::OpenCl => opencl::open(ordinal, host),
-        DeviceKind::Cuda | DeviceKind::Cpu | DeviceKind::Interpreter => {
-            Err(crate::error!(DeviceUnavailable, "found no {kind} device"))
-        }
+        DeviceKind::Cuda => cuda::open(ordinal, host),
+        DeviceKind::Cpu | DeviceKind::Interpreter => Err(crate::error!(DeviceUnavailable, "found no {kind} device")),
     }
 }
 
@@ -156,7 +158,9 @@ pub trait Driver: Send + Sync {
     /// Checks that a caller's buffer belongs to this device and holds at least `bytes`.
     fn locate(&self, memory: DeviceMemory, bytes: usize) -> Result<Location>;
 
-    /// A vendor library's way to solve `problem`, if one is installed and takes it.
+    /// A vendor library's way to solve `problem`, if one is installed and takes it. The first request for a problem
+    /// times the library's candidates, which takes milliseconds or more. Buffers must start at multiples of 16 bytes,
+    /// the workspace at one of 256, and the result must overlap no other.
     fn routine(&self, _problem: &Problem) -> Option<Arc<dyn Routine>> {
         None
     }

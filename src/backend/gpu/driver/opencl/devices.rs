@@ -20,6 +20,9 @@ pub(super) struct Found {
 pub(super) fn find() -> Result<Vec<Found>> {
     check!(cl3::is_opencl_runtime_available(), DeviceUnavailable, "found no OpenCL device: libOpenCL.so.1 is missing")?;
     OWNER.check()?;
+    // While one thread's first call starts PoCL, another's finds no device.
+    static SEARCH: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _alone = SEARCH.lock();
     let mut found = Vec::new();
     // A platform with no working device must not hide the others.
     for platform in get_platform_ids().unwrap_or_default() {

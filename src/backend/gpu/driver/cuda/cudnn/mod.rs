@@ -1,0 +1,102 @@
+//! Convolution and attention through the graph interface of cuDNN 9, in which everything is a descriptor.
+
+mod api;
+mod attention;
+mod convolution;
+mod graph;
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use api::Api;
+#[cfg(test)]
+pub(super) use convolution::EPILOGUE;
+use once_cell::sync::OnceCell;
+
+use super::Device;
+use super::context::{Context, Object};
+use super::kernel::Kernel;
+use super::loading::{Raw, written};
+use super::nvrtc::Nvrtc;
+use crate::error::Result;
+
+pub(super) struct Cudnn {
+    api: &'static Api,
+    context: Arc<Context>,
+    handle: Object,
+    nvrtc: &'static Nvrtc,
+    architecture: u32,
+    /// Adds bias and residual after an engine that cannot.
+    epilogue: OnceCell<Arc<Kernel>>,
+}
+
+/// The value of a descriptor's attribute.
+enum Value<'a> {
+    /// A member of the enumeration that the first number names.
+    Choice(i32, i32),
+    Flag(bool),
+    Float(f32),
+    Integers(&'a [usize]),
+    Pointers(&'a [Raw]),
+    Descriptor(&'a Object),
+    Descriptors(&'a [Raw]),
+    Handle,
+}
+
+impl Cudnn {
+    pub fn new(context: &Arc<Context>, device: &Device, nvrtc: &'static Nvrtc) -> Result<Self> {
+        let api = Api::get()?;
+        // SAFETY: the two functions are a pair.
+        let handle = unsafe { context.create(api.cudnnDestroy, |handle| api.cudnnCreate(handle)) }?;
+        let architecture = device.architecture;
+        Ok(Self { api, context: Arc::clone(context), handle, nvrtc, architecture, epilogue: OnceCell::new() })
+    }
+
+    /// A descriptor for cuDNN to fill.
+    fn blank(&self, kind: i32) -> Result<Object> {
+        let api = self.api;
+        // SAFETY: the two functions are a pair.
+        unsafe {
+            self.context.create(api.cudnnBackendDestroyDescriptor, |new| api.cudnnBackendCreateDescriptor(kind, new))
+        }
+    }
+
+    /// A finalized descriptor.
+    fn describe(&self, kind: i32, attributes: &[(i32, Value<'_>)]) -> Result<Object> {
+        fn one<T>(kind: i32, value: &T) -> (i32, usize, *const c_void) {
+            (kind, 1, std::ptr::from_ref(value).cast())
+        }
+        let descriptor = self.blank(kind)?;
+        for (key, value) in attributes {
+            let (kind, count, values) = match value {
+                Value::Choice(kind, member) => one(*kind, member),
+                Value::Flag(flag) => one(api::TYPE_BOOLEAN, flag),
+                Value::Float(number) => one(api::TYPE_FLOAT, number),
+                Value::Descriptor(object) => one(api::TYPE_BACKEND_DESCRIPTOR, &object.raw),
+                Value::Handle => one(api::TYPE_HANDLE, &self.handle.raw),
+                Value::Integers(list) => (api::TYPE_INT64, list.len(), list.as_ptr().cast()),
+                Value::Pointers(list) => (api::TYPE_VOID_PTR, list.len(), list.as_ptr().cast()),
+                Value::Descriptors(list) => (api::TYPE_BACKEND_DESCRIPTOR, list.len(), list.as_ptr().cast()),
+            };
+            // SAFETY: the values have the type and count that are stated, which cuDNN checks against the key.
+            unsafe { self.api.cudnnBackendSetAttribute(descriptor.raw, *key, kind, count as i64, values) }?;
+        }
+        // SAFETY: the descriptor is alive.
+        unsafe { self.api.cudnnBackendFinalize(descriptor.raw) }?;
+        Ok(descriptor)
+    }
+
+    /// Fills `values`, or the blank descriptors in it, and returns how many the attribute has.
+    ///
+    /// # Safety
+    /// `T` is the type that `kind` names.
+    unsafe fn read<T>(&self, descriptor: &Object, key: i32, kind: i32, values: &mut [T]) -> Result<usize> {
+        let room = values.len() as i64;
+        let values = if values.is_empty() { std::ptr::null_mut() } else { values.as_mut_ptr().cast() };
+        // SAFETY: the caller's promise.
+        let count = written(|count| unsafe {
+            self.api.cudnnBackendGetAttribute(descriptor.raw, key, kind, room, count, values)
+        });
+        Ok(count? as usize)
+    }
+}

@@ -1,0 +1,133 @@
+//! A CUDA stream as a queue, and CUDA graphs as its recordings.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::context::{Context, Object};
+use super::kernel::Kernel;
+use super::loading::Raw;
+use super::routines::{Chosen, Libraries};
+use super::staging::Staging;
+use super::{address, api};
+use crate::backend::gpu::driver::{Command, Location, Queue, Recording, own};
+use crate::error::Result;
+
+pub(super) struct Stream {
+    context: Arc<Context>,
+    libraries: Arc<Libraries>,
+    staging: Staging,
+    stream: Object,
+    host_stream: Raw,
+    host_reached: Object,
+}
+
+struct Graph {
+    executable: Object,
+    /// Keeps the kernels loaded.
+    _commands: Vec<Command>,
+}
+
+impl Recording for Graph {}
+
+impl Stream {
+    pub fn new(context: &Arc<Context>, libraries: &Arc<Libraries>, host_stream: Raw) -> Result<Self> {
+        let stream = context.new_stream()?;
+        Ok(Self {
+            context: Arc::clone(context),
+            libraries: Arc::clone(libraries),
+            staging: Staging::new(context, stream.raw),
+            stream,
+            host_stream,
+            host_reached: context.new_event(api::EVENT_DISABLE_TIMING)?,
+        })
+    }
+
+    /// Runs `work` in the context, and alone with the vendor libraries if `commands` call any.
+    fn ready_for<R>(&self, commands: &[Command], work: impl FnOnce() -> Result<R>) -> Result<R> {
+        let _current = self.context.enter()?;
+        let calls_library = commands.iter().any(|command| matches!(command, Command::Call { .. }));
+        let _turn = calls_library.then(|| self.libraries.take_turn());
+        work()
+    }
+
+    /// Must be called inside [`Self::ready_for`].
+    fn enqueue(&self, commands: &[Command]) -> Result<()> {
+        let stream = self.stream.raw;
+        let mut after_kernel = false;
+        for command in commands {
+            match command {
+                Command::Launch(launch) => {
+                    let buffers = launch.buffers.iter().map(|&buffer| address(buffer) as u64);
+                    let arguments: SmallVec<[u64; 32]> =
+                        buffers.chain(launch.sizes.iter().map(|&size| size as u64)).collect();
+                    let kernel = own::<Kernel>(&*launch.function)?;
+                    // SAFETY: the promise of `Command`, and the context is current.
+                    unsafe { kernel.launch(stream, [launch.groups, launch.threads], &arguments, after_kernel) }?;
+                }
+                Command::Copy { bytes: 0, .. } => continue,
+                Command::Copy { from, to, bytes } => {
+                    // SAFETY: as above.
+                    unsafe { self.context.api.cuMemcpyDtoDAsync_v2(address(*to), address(*from), *bytes, stream) }?;
+                }
+                Command::Call { routine, buffers, workspace } => {
+                    let buffers: SmallVec<[Raw; 5]> = buffers.iter().map(|&buffer| address(buffer)).collect();
+                    // SAFETY: as above, and it is this thread's turn with the libraries.
+                    unsafe { own::<Chosen>(&**routine)?.call(stream, &buffers, address(*workspace)) }?;
+                }
+            }
+            after_kernel = matches!(command, Command::Launch(_));
+        }
+        Ok(())
+    }
+}
+
+impl Queue for Stream {
+    fn follow_host(&mut self) -> Result<()> {
+        let _current = self.context.enter()?;
+        // SAFETY: the promise of `HostHandle`.
+        unsafe {
+            self.context.api.cuEventRecord(self.host_reached.raw, self.host_stream)?;
+            self.context.api.cuStreamWaitEvent(self.stream.raw, self.host_reached.raw, 0)
+        }
+    }
+
+    fn upload(&mut self, to: Location, parts: &[(usize, &[u8])]) -> Result<()> {
+        self.staging.upload(address(to), parts)
+    }
+
+    fn download(&mut self, from: Location, parts: &mut [(usize, &mut [u8])]) -> Result<()> {
+        self.staging.download(address(from), parts)
+    }
+
+    fn submit(&mut self, commands: &[Command]) -> Result<()> {
+        self.ready_for(commands, || self.enqueue(commands))
+    }
+
+    fn record(&mut self, commands: &[Command]) -> Result<Option<Box<dyn Recording>>> {
+        // The commands still run one by one without a graph, and a fault of their own shows then.
+        let executable = self.ready_for(commands, || {
+            // SAFETY: the stream is this queue's own.
+            let captured = unsafe { self.context.capture(self.stream.raw, || self.enqueue(commands)) };
+            Ok(captured.inspect_err(|error| log::warn!("no CUDA graph was made: {error}")).ok())
+        })?;
+        Ok(executable.map(|executable| Box::new(Graph { executable, _commands: commands.to_vec() }) as _))
+    }
+
+    fn replay(&mut self, recording: &dyn Recording) -> Result<()> {
+        let graph = own::<Graph>(recording)?;
+        let _current = self.context.enter()?;
+        // SAFETY: the promise of `Command`.
+        unsafe { self.context.api.cuGraphLaunch(graph.executable.raw, self.stream.raw) }
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.staging.drain()
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let _ = self.finish();
+    }
+}
