@@ -16,6 +16,8 @@ const FROM: usize = 0;
 const TO: usize = 1;
 /// The side of a transposed block, in elements. Both its forms stay in the first-level cache.
 const TRANSPOSE_SIDE: usize = 64;
+/// A plane of fewer elements costs more to start than to copy, so a longer axis further out is taken instead.
+const SMALLEST_PLANE: usize = 64;
 
 /// Where the elements of a shape lie in a buffer, counted in elements. Strides may be zero or negative.
 #[derive(Clone, Copy, Debug)]
@@ -46,9 +48,16 @@ pub fn copy(shape: &[usize], element_size: usize, source: &[u8], from: Layout, t
     let mut outer = walk_in_target_order(shape, from, to);
     let columns = outer.pop();
     let dense_in_source = outer.axes.iter().position(|axis| axis.strides[FROM] == 1);
+    let is_roomy = |axis: &Axis<2>| axis.len * columns.len >= SMALLEST_PLANE;
     let (rows, transposed) = match dense_in_source {
-        Some(axis) if columns.strides[FROM].unsigned_abs() > 1 => (outer.axes.remove(axis), true),
-        _ => (outer.pop(), false),
+        Some(axis) if columns.strides[FROM].unsigned_abs() > 1 && is_roomy(&outer.axes[axis]) => {
+            (outer.axes.remove(axis), true)
+        }
+        _ => {
+            let longest = || (0..outer.axes.len()).max_by_key(|&axis| outer.axes[axis].len);
+            let axis = outer.axes.iter().rposition(is_roomy).or_else(longest);
+            (axis.map_or(Axis { len: 1, strides: [0; 2] }, |axis| outer.axes.remove(axis)), false)
+        }
     };
 
     let block_len = if transposed { TRANSPOSE_SIDE * TRANSPOSE_SIDE } else { GRAIN_BYTES / element_size };
@@ -136,7 +145,7 @@ fn plane_function(element_size: usize) -> PlaneFunction {
 #[inline(always)]
 unsafe fn copy_plane<T: Copy>(_: Level, from: *const u8, to: *mut u8, mut rows: Axis<2>, mut columns: Axis<2>) {
     // A loop of a few turns costs more than the scattered accesses along the other axis.
-    if columns.len <= 4 && rows.len > columns.len {
+    if columns.len <= if columns.strides[FROM] == 1 { 4 } else { 8 } && rows.len > columns.len {
         std::mem::swap(&mut rows, &mut columns);
     }
     for row in 0..rows.len as isize {

@@ -4,7 +4,7 @@ use super::lanes::{self, for_vectors};
 use super::math;
 use crate::simd::{Isa, MAX_LANES};
 
-/// An associative way to combine values. All of them pass NaN on.
+/// An associative way to combine values. NaN is passed on unless one says otherwise.
 pub trait Fold: Copy + Sync {
     /// The result for no values.
     const EMPTY: f32;
@@ -87,6 +87,23 @@ impl Fold for Max {
     #[inline(always)]
     fn merge_lanes<I: Isa>(isa: I, x: I::F32) -> f32 {
         if isa.any(isa.is_nan(x)) { f32::NAN } else { isa.max_lanes(x) }
+    }
+}
+
+/// A cheaper [`Max`] that may or may not pass NaN on.
+#[derive(Clone, Copy)]
+pub struct MaxOfNumbers;
+
+impl Fold for MaxOfNumbers {
+    const EMPTY: f32 = f32::NEG_INFINITY;
+
+    #[inline(always)]
+    fn merge<I: Isa>(isa: I, a: I::F32, b: I::F32) -> I::F32 {
+        isa.max(a, b)
+    }
+    #[inline(always)]
+    fn merge_lanes<I: Isa>(isa: I, x: I::F32) -> f32 {
+        isa.max_lanes(x)
     }
 }
 

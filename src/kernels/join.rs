@@ -1,7 +1,10 @@
 //! Concatenation and padding, each in one pass over the output.
 
-use super::GRAIN_BYTES;
+use smallvec::{SmallVec, smallvec};
+
 use super::copy::{self, Layout};
+use super::walk::pieces;
+use super::{GRAIN_BYTES, gather};
 use crate::pool;
 use crate::simd::CACHE_LINE;
 
@@ -11,7 +14,7 @@ pub fn concat(parts: &[&[u8]], rows: usize, element_size: usize, out: &mut [u8])
         return;
     }
     let row_bytes = out.len() / rows;
-    let widths: smallvec::SmallVec<[usize; 16]> = parts.iter().map(|part| part.len() / rows).collect();
+    let widths: SmallVec<[usize; 16]> = parts.iter().map(|part| part.len() / rows).collect();
     if rows > 32 && row_bytes <= 4 * element_size * parts.len() {
         return interleave(parts, &widths, rows, element_size, out);
     }
@@ -48,6 +51,9 @@ fn interleave(parts: &[&[u8]], widths: &[usize], rows: usize, element_size: usiz
     }
 }
 
+/// The source of a border position that shows the constant.
+const CONSTANT: usize = usize::MAX;
+
 /// A tensor with a border. The border may be negative.
 pub struct Padding<'a> {
     pub shape: &'a [usize],
@@ -68,39 +74,39 @@ impl Padding<'_> {
         let (len, padded_len, before) = (self.shape[last], self.padded_shape[last], self.before[last]);
         let within = |position: i64| position.clamp(0, padded_len as i64) as usize;
         let inside = within(before)..within(before.saturating_add(len as i64));
-        pool::for_each_rows(out, padded_len * cell, GRAIN_BYTES.div_ceil(padded_len * cell + 256), |rows, out| {
-            for (row, out) in rows.zip(out.chunks_exact_mut(padded_len * cell)) {
-                let Some(source_row) = self.source_row(row, last) else {
-                    self.fill(out);
-                    continue;
-                };
-                let cells = |first: usize, count: usize| &input[(source_row * len + first) * cell..][..count * cell];
-                if !inside.is_empty() {
-                    let first = (inside.start as i64 - before) as usize;
-                    out[inside.start * cell..inside.end * cell].copy_from_slice(cells(first, inside.len()));
-                }
-                for border in [0..inside.start, inside.end..padded_len] {
-                    for position in border.clone() {
-                        let Some(source) = (self.source)((position as i64).saturating_sub(before), len) else {
-                            self.fill(&mut out[position * cell..border.end * cell]);
-                            break;
-                        };
-                        out[position * cell..][..cell].copy_from_slice(cells(source, 1));
+        let borders = (0..inside.start).chain(inside.end..padded_len);
+        pool::with_scratch(padded_len - inside.len(), |sources: &mut [usize]| {
+            let source = |position: usize| (self.source)((position as i64).saturating_sub(before), len);
+            sources.iter_mut().zip(borders).for_each(|(slot, position)| *slot = source(position).unwrap_or(CONSTANT));
+            let (leading, trailing) = sources.split_at(inside.start);
+            pool::for_each_rows(out, cell, GRAIN_BYTES.div_ceil(cell + 256 / padded_len.max(1)), |cells, out| {
+                let mut rows = Rows::new(self, last, cells.start / padded_len);
+                for (_, part, done) in pieces(cells, padded_len) {
+                    let out = &mut out[done * cell..][..part.len() * cell];
+                    let Some(row) = rows.next_source().map(|row| &input[row * len * cell..][..len * cell]) else {
+                        self.fill(out);
+                        continue;
+                    };
+                    let [start, end] = [inside.start, inside.end].map(|at| at.clamp(part.start, part.end));
+                    let (head, out) = out.split_at_mut((start - part.start) * cell);
+                    let (middle, tail) = out.split_at_mut((end - start) * cell);
+                    if !middle.is_empty() {
+                        middle.copy_from_slice(&row[(start as i64 - before) as usize * cell..][..middle.len()]);
                     }
+                    self.border(row, cell, leading.get(part.start..).unwrap_or_default(), head);
+                    self.border(row, cell, &trailing[end.saturating_sub(inside.end)..], tail);
                 }
-            }
+            });
         });
     }
 
-    /// The input row that output `row` shows, where rows count over the axes before `last`.
-    fn source_row(&self, mut row: usize, last: usize) -> Option<usize> {
-        let (mut source, mut stride) = (0, 1);
-        for axis in (0..last).rev() {
-            let position = ((row % self.padded_shape[axis]) as i64).saturating_sub(self.before[axis]);
-            source += (self.source)(position, self.shape[axis])? * stride;
-            (row, stride) = (row / self.padded_shape[axis], stride * self.shape[axis]);
+    #[inline]
+    fn border(&self, row: &[u8], cell: usize, sources: &[usize], out: &mut [u8]) {
+        match sources.first() {
+            _ if out.is_empty() => {}
+            Some(&CONSTANT) => self.fill(out),
+            _ => gather::pick_slices(row, cell, sources, out),
         }
-        Some(source)
     }
 
     fn fill(&self, out: &mut [u8]) {
@@ -109,5 +115,38 @@ impl Padding<'_> {
             [a, b, c, d] => out.as_chunks_mut().0.fill([a, b, c, d]),
             _ => out.chunks_exact_mut(self.element_size).for_each(|element| element.copy_from_slice(self.constant)),
         }
+    }
+}
+
+/// Counts through the output's rows, which run over the axes before the last padded one.
+struct Rows<'a> {
+    padding: &'a Padding<'a>,
+    index: SmallVec<[usize; 8]>,
+}
+
+impl<'a> Rows<'a> {
+    fn new(padding: &'a Padding<'a>, axes: usize, mut first: usize) -> Self {
+        let mut index: SmallVec<[usize; 8]> = smallvec![0; axes];
+        for axis in (0..axes).rev() {
+            (index[axis], first) = (first % padding.padded_shape[axis], first / padding.padded_shape[axis]);
+        }
+        Self { padding, index }
+    }
+
+    /// The input row that the next output row shows, or `None` for the constant.
+    #[inline]
+    fn next_source(&mut self) -> Option<usize> {
+        let Padding { shape, padded_shape, before, source, .. } = self.padding;
+        let found = self.index.iter().zip(shape.iter().zip(*before)).try_fold(0, |row, (&at, (&len, &before))| {
+            let position = (at as i64).saturating_sub(before);
+            Some(row * len + if (position as usize) < len { position as usize } else { source(position, len)? })
+        });
+        for (at, &len) in self.index.iter_mut().zip(*padded_shape).rev() {
+            *at = if *at + 1 < len { *at + 1 } else { 0 };
+            if *at > 0 {
+                break;
+            }
+        }
+        found
     }
 }

@@ -94,8 +94,15 @@ impl<'a> Places<'a> {
                 let mut parts = pieces(range.clone(), columns.len);
                 rows.visit(first / columns.len..range.end.div_ceil(columns.len), |[row]| {
                     let Some((_, within, done)) = parts.next() else { return };
-                    for (place, column) in places[done..][..within.len()].iter_mut().zip(within) {
-                        *place = *place * stride + row as usize + column * columns.strides[0] as usize;
+                    let (mut offset, step) =
+                        (row as usize + within.start * columns.strides[0] as usize, columns.strides[0] as usize);
+                    let places = &mut places[done..][..within.len()];
+                    // The common case, along the last axis, needs no multiplication.
+                    if (*stride, step) == (1, 0) {
+                        return places.iter_mut().for_each(|place| *place += offset);
+                    }
+                    for place in places {
+                        (*place, offset) = (*place * stride + offset, offset + step);
                     }
                 });
             }

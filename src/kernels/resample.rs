@@ -91,6 +91,53 @@ pub fn sample(input: &[f32], slice_len: usize, out: &mut [f32], find: &(dyn Fn(u
     });
 }
 
+/// How a grid's numbers become positions along one axis of an image.
+#[derive(Clone, Copy, Debug)]
+pub struct GridAxis {
+    pub len: usize,
+    /// The position is `slope * number + middle`.
+    pub slope: f64,
+    pub middle: f64,
+    /// Beyond the image lies its edge, rather than zeros.
+    pub clamps: bool,
+}
+
+impl GridAxis {
+    /// The two neighbours and their weights; `None` for one that lies beyond the image.
+    #[inline(always)]
+    fn taps(self, number: f32) -> [Option<(usize, f32)>; 2] {
+        let (low, high) = if self.clamps { (0.0, self.len as f64 - 1.0) } else { (-2.0, self.len as f64) };
+        // This order sends NaN to the low end.
+        let position = (f64::from(number) * self.slope + self.middle).max(low).min(high);
+        let (first, share) = (position.floor() as isize, (position - position.floor()) as f32);
+        let tap = |at: isize, weight| ((at as usize) < self.len).then_some((at as usize, weight));
+        [tap(first, 1.0 - share), tap(first + 1, share)]
+    }
+}
+
+/// [`sample`] for linear filtering of channels-last images. `axes` and each point of `grid` give x and then y.
+pub fn bilinear(axes: [GridAxis; 2], input: &[f32], grid: &[f32], points_per_image: usize, out: &mut [f32]) {
+    let (level, grid, [width, height]) = (simd::level(), grid.as_chunks::<2>().0, axes);
+    let channels = out.len() / grid.len();
+    pool::for_each_rows(out, channels, GRAIN_BYTES.div_ceil(16 * channels + 256), |points, out| {
+        simd::dispatch!(level, |isa| {
+            for (point, out) in points.zip(out.chunks_exact_mut(channels)) {
+                let (columns, first_row) = (width.taps(grid[point][0]), point / points_per_image * height.len);
+                let (mut positions, mut weights, mut count) = ([0; 4], [0.0; 4], 0);
+                for row in height.taps(grid[point][1]) {
+                    for column in columns {
+                        if let (Some((y, of_row)), Some((x, of_column))) = (row, column) {
+                            (positions[count], weights[count]) = ((first_row + y) * width.len + x, of_row * of_column);
+                            count += 1;
+                        }
+                    }
+                }
+                blend(isa, &positions[..count], &weights[..count], input, out);
+            }
+        });
+    });
+}
+
 /// Writes the weighted sum of some slices of `input`, each as long as `out`.
 #[inline(always)]
 fn blend<I: Isa>(isa: I, positions: &[usize], weights: &[f32], input: &[f32], out: &mut [f32]) {

@@ -2,14 +2,16 @@
 
 #![allow(unsafe_code, reason = "tasks write columns of one output")]
 
-use super::fold::{Fold, Max};
+use super::fold::{Fold, MaxOfNumbers};
 use super::lanes::{self, for_vectors};
-use super::{GRAIN_BYTES, math};
+use super::{GRAIN_BYTES, copy, math};
 use crate::pool::{self, SharedOutput};
-use crate::simd::{self, Isa};
+use crate::simd::{self, Isa, Level};
 
 /// The most columns that are normalized together.
 const STRIP: usize = 256;
+/// Rows up to this long are transposed, so that a vector holds one value each of many rows.
+const SHORT_ROW: usize = 24;
 /// Exponentials are summed in runs of this many, so that rounding errors do not grow with the length.
 const RUN: usize = 1024;
 
@@ -21,6 +23,11 @@ pub fn softmax(log: bool, len: usize, inner: usize, input: &[f32], out: &mut [f3
     }
     let level = simd::level();
     let grain = GRAIN_BYTES.div_ceil(12 * (len + 32) * inner.min(STRIP));
+    if inner == 1 && len <= SHORT_ROW && out.len() >= 16 * len {
+        return pool::for_each_rows(out, len, grain.max(STRIP), |rows, out| {
+            short_rows(level, log, len, &input[rows.start * len..], out)
+        });
+    }
     if inner == 1 {
         return pool::for_each_rows(out, len, grain, |rows, out| {
             simd::dispatch!(level, |isa| {
@@ -37,7 +44,24 @@ pub fn softmax(log: bool, len: usize, inner: usize, input: &[f32], out: &mut [f3
             let (start, width) = (unit / strips * len * inner + column, STRIP.min(inner - column));
             let strip = Strip { input, out: &out, start, len, stride: inner, width };
             // SAFETY: each unit has its own strip.
-            simd::dispatch!(level, |isa| unsafe { strip.run(isa, log) });
+            unsafe { strip.run(level, log) };
+        }
+    });
+}
+
+fn short_rows(level: Level, log: bool, len: usize, input: &[f32], out: &mut [f32]) {
+    const ROWS: usize = STRIP / 2;
+    pool::with_scratch(2 * len * ROWS, |scratch: &mut [f32]| {
+        let (columns, results) = scratch.split_at_mut(len * ROWS);
+        let results = SharedOutput::new(results);
+        for (input, out) in input[..out.len()].chunks(len * ROWS).zip(out.chunks_mut(len * ROWS)) {
+            let rows = out.len() / len;
+            // SAFETY: every buffer holds `rows` by `len` values, and the scratch space is this thread's.
+            unsafe {
+                copy::transpose(level, input.as_ptr(), len, columns.as_mut_ptr(), ROWS, rows, len);
+                Strip { input: columns, out: &results, start: 0, len, stride: ROWS, width: rows }.run(level, log);
+                copy::transpose(level, results.as_mut_ptr(), ROWS, out.as_mut_ptr(), len, len, rows);
+            }
         }
     });
 }
@@ -60,7 +84,7 @@ pub fn exponentials<I: Isa>(isa: I, input: &[f32], shift: f32, out: &mut [f32]) 
 
 #[inline(always)]
 fn row<I: Isa>(isa: I, log: bool, input: &[f32], out: &mut [f32]) {
-    let max = Max.of_slice(isa, input);
+    let max = MaxOfNumbers.of_slice(isa, input);
     let total = exponentials(isa, input, max, out);
     let sum = isa.splat(total);
     if log {
@@ -102,8 +126,13 @@ struct Strip<'a> {
 impl Strip<'_> {
     /// # Safety
     /// No other thread may touch the strip's part of the output.
+    unsafe fn run(&self, level: Level, log: bool) {
+        // SAFETY: by the caller's promise.
+        simd::dispatch!(level, |isa| unsafe { self.run_with(isa, log) });
+    }
+
     #[inline(always)]
-    unsafe fn run<I: Isa>(&self, isa: I, log: bool) {
+    unsafe fn run_with<I: Isa>(&self, isa: I, log: bool) {
         let (mut max, mut sum, mut part) = ([f32::NEG_INFINITY; STRIP], [0.0; STRIP], [0.0; STRIP]);
         let mut extra_ties = [-1.0; STRIP];
         // SAFETY: by the caller's promise, and only one row is borrowed at a time.
@@ -155,8 +184,8 @@ mod tests {
     #[test]
     fn any_axis_matches_a_plain_loop() {
         sweep(40, |random| {
-            let (outer, log) = (random.size(1, 4), random.flag());
-            let (longest, widest) = random.pick(&[(40, 1), (2500, 1), (6, 600), (300, 20)]);
+            let (most, longest, widest) = random.pick(&[(300, 30, 1), (4, 2500, 1), (4, 6, 600), (4, 300, 20)]);
+            let (outer, log) = (random.size(1, most), random.flag());
             let (len, inner) = (random.size(1, longest), random.size(1, widest));
             let scale = random.pick(&[1.0, 30.0, 1e4]);
             let mut input = random.floats(outer * len * inner, scale);

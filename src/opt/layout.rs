@@ -4,29 +4,21 @@
 //! convolutions ends up channels-last.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::pattern::MAX_DEPTH;
 use super::{Rewriter, Rule};
 use crate::ir::ops::{
-    ArgReduce, Broadcast, Concat, Conv, ConvTranspose, Function, Gather, GroupMoments, LayerNorm, MatMul, Pad, Pool,
-    Reduce, Reshape, Resize, Slice, Softmax, Span, Transpose,
+    ArgReduce, Concat, Conv, ConvTranspose, Function, Gather, MatMul, Pad, Pool, Reduce, Reshape, Resize, Slice,
+    Softmax, Span, Transpose,
 };
 use crate::ir::{Graph, Node, ValueId, View};
 use crate::tensor::{Dim, Dims};
 
-pub(super) const RULES: &[Rule] = &[
-    merge_transposes,
-    through_elementwise,
-    through_concat,
-    through_axes,
-    through_reshape,
-    through_group_norm,
-    into_product,
-];
+pub(super) const RULES: &[Rule] =
+    &[merge_transposes, through_elementwise, through_concat, through_axes, through_reshape, into_product];
 
 /// The source and permutation of a transposed value.
-fn transposed(g: &Graph, value: ValueId) -> Option<(ValueId, Vec<usize>)> {
+pub(super) fn transposed(g: &Graph, value: ValueId) -> Option<(ValueId, Vec<usize>)> {
     g.made_by::<Transpose>(value).map(|(transpose, inputs)| (inputs[0], transpose.permutation.clone()))
 }
 
@@ -40,7 +32,7 @@ fn transpose(g: &mut Rewriter, x: ValueId, permutation: &[usize]) -> Option<Valu
 }
 
 /// Whether a convolution or pool is not far upstream, which makes its layout the one worth keeping.
-fn follows_window(g: &Graph, value: ValueId) -> bool {
+pub(super) fn follows_window(g: &Graph, value: ValueId) -> bool {
     let upstream =
         std::iter::successors(g.producer(value), |node| node.inputs.iter().find_map(|&input| g.producer(input)));
     let is_windowed = |node: &Node| {
@@ -167,43 +159,6 @@ fn through_reshape(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     let x = if is_free { x } else { transpose(g, x, &before)? };
     let reshaped = g.reshape(x, &after.iter().map(|&axis| dims[axis].clone()).collect::<Dims>()).ok()?;
     g.transpose(reshaped, &Transpose::inverse(&after)).ok()
-}
-
-/// Instance and group norms arrive as a plain norm over `[batch, groups, line]`.
-fn through_group_norm(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
-    let (&LayerNorm { epsilon, centered: true }, &[lines, scale, bias]) = (node.op()?, &node.inputs[..]) else {
-        return None;
-    };
-    let is_all = |value, wanted: f64| {
-        let source = g.made_by::<Broadcast>(value).map_or(value, |(_, inputs)| inputs[0]);
-        g.as_constant(source)
-            .and_then(|tensor| tensor.numbers().ok())
-            .is_some_and(|all| all.iter().all(|x| x.to_f64() == wanted))
-    };
-    let (x, permutation) = transposed(g, g.made_by::<Reshape>(lines).map_or(lines, |(_, inputs)| inputs[0]))?;
-    let (dims, line_dims, last) = (g.dims(x).to_vec(), g.dims(lines).to_vec(), permutation.len() - 1);
-    let is_channels_first = permutation.iter().copied().eq([0, last].into_iter().chain(1..last));
-    if !is_channels_first
-        || line_dims.len() != 3
-        || line_dims[0] != dims[0]
-        || !is_all(scale, 1.0)
-        || !is_all(bias, 0.0)
-    {
-        return None;
-    }
-    let group_len =
-        dims[last].exact_div(&line_dims[1]).filter(|_| line_dims[1].as_usize().is_some_and(|groups| groups > 0))?;
-    let grouped =
-        g.reshape(x, &[dims[0].clone(), dims[1..last].iter().product(), line_dims[1].clone(), group_len]).ok()?;
-    let moments = g.add_node(Arc::new(GroupMoments { epsilon }), &[grouped]).ok()?;
-    // In the image's own shape, so that the arithmetic that follows joins the same chain.
-    let mut per_channel = dims.clone();
-    per_channel[1..last].fill(Dim::ONE);
-    let (mean, factor) = (g.reshape(moments[0], &per_channel).ok()?, g.reshape(moments[1], &per_channel).ok()?);
-    let centered = g.sub(x, mean).ok()?;
-    let normalized = g.mul(centered, factor).ok()?;
-    let restored = g.transpose(normalized, &permutation).ok()?;
-    g.reshape(restored, &line_dims).ok()
 }
 
 /// A product reads its second operand either way round.

@@ -4,6 +4,7 @@
 
 mod attention;
 mod chains;
+mod channels;
 mod gates;
 mod layout;
 mod lower;
@@ -34,7 +35,7 @@ const PIPELINE: &[&[&[Rule]]] = &[
     // Before transposes move and products take epilogues, while lookups and interactions are as exporters write them.
     &[recommender::RULES],
     // Importers wrap each convolution in transposes. They sink until they cancel, which leaves one layout throughout.
-    &[layout::RULES],
+    &[channels::RULES, layout::RULES],
     // Activations and norms that exporters spell out become single nodes.
     &[simplify::RULES, gates::RULES, norms::RULES, softmaxes::RULES],
     // Before scales fold into weights, since attention takes them for free.

@@ -1,17 +1,18 @@
-//! Recognizes layer and RMS norms, and moves their scales and biases into them.
+//! Recognizes layer, RMS and instance norms, and moves their scales and biases into them.
 
 use super::pattern::{Affine, either_order, is_line, operand_of, operands_of};
 use super::{Rewriter, Rule};
 use crate::ir::ops::{Binary, LayerNorm, Reduce, Reduction, Unary};
 use crate::ir::{Graph, Node, ValueId};
+use crate::tensor::Dim;
 
 pub(super) const RULES: &[Rule] = &[spelled_out_norm];
 pub(super) const AFFINE_RULES: &[Rule] = &[affine_into_norm];
 
-/// The operand and first axis of a mean over the trailing axes.
-fn trailing_mean(g: &Graph, value: ValueId) -> Option<(ValueId, usize)> {
+/// The operand and axes of a mean.
+fn mean_of(g: &Graph, value: ValueId) -> Option<(ValueId, &[usize])> {
     let (Reduce { reduction: Reduction::Mean, axes }, inputs) = g.made_by::<Reduce>(value)? else { return None };
-    (axes[0] + axes.len() == g.rank(value)).then_some((inputs[0], axes[0]))
+    Some((inputs[0], axes))
 }
 
 /// `d / sqrt(mean(d * d) + epsilon)`, where `d` may be `x - mean(x)`.
@@ -24,13 +25,19 @@ fn spelled_out_norm(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
         || either_order(g, node.output(), Binary::Mul).find_map(|(d, factor)| Some((d, inverted(factor)?)));
     let (d, deviation) = operands_of(g, node.output(), Binary::Div).or_else(by_inverse)?;
     let variance = Affine::step(g, operand_of(g, deviation, Unary::Sqrt)?).filter(|step| step.scale == 1.0)?;
-    let (squares, axis) = trailing_mean(g, variance.base)?;
+    let (squares, axes) = mean_of(g, variance.base)?;
     if operands_of(g, squares, Binary::Mul) != Some((d, d)) || g.dims(d) != g.dims(node.output()) {
         return None;
     }
-    let uncentered = operands_of(g, d, Binary::Sub).filter(|&(x, mean)| trailing_mean(g, mean) == Some((x, axis)));
+    let uncentered = operands_of(g, d, Binary::Sub).filter(|&(x, mean)| mean_of(g, mean) == Some((x, axes)));
     let norm = LayerNorm { epsilon: variance.shift as f32, centered: uncentered.is_some() };
-    g.normalize(uncentered.map_or(d, |(x, _)| x), axis, norm).ok()
+    let (x, last) = (uncentered.map_or(d, |(x, _)| x), g.rank(d) - 1);
+    if norm.centered && axes.iter().copied().eq(1..last) {
+        let channels = g.dims(x)[last].clone();
+        return g.normalize_channels_last(x, [channels, Dim::ONE], norm.epsilon).ok();
+    }
+    let first_axis = Some(axes[0]).filter(|first| first + axes.len() == last + 1)?;
+    g.normalize(x, first_axis, norm).ok()
 }
 
 fn affine_into_norm(g: &mut Rewriter, node: &Node) -> Option<ValueId> {

@@ -44,3 +44,18 @@ impl Operator for GroupMoments {
         inputs[0].dims().iter().product::<Dim>() * 4
     }
 }
+
+impl Builder {
+    /// Normalizes `[batch, spatial..., channels]` over its positions and within each group, with no scale or bias.
+    /// `groups` is their number and then the channels in each.
+    pub fn normalize_channels_last(&mut self, x: ValueId, groups: [Dim; 2], epsilon: f32) -> Result<ValueId> {
+        let (mut dims, last) = (self.dims(x).to_vec(), self.rank(x) - 1);
+        let grouped = self.reshape(x, &[[dims[0].clone(), dims[1..last].iter().product()], groups].concat())?;
+        let moments = self.add_node(std::sync::Arc::new(GroupMoments { epsilon }), &[grouped])?;
+        // In the image's own rank, so that the arithmetic that follows joins the same chain.
+        dims[1..last].fill(Dim::ONE);
+        let (mean, factor) = (self.reshape(moments[0], &dims)?, self.reshape(moments[1], &dims)?);
+        let centered = self.sub(x, mean)?;
+        self.mul(centered, factor)
+    }
+}

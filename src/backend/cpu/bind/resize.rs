@@ -7,8 +7,8 @@ use smallvec::SmallVec;
 
 use crate::backend::cpu::kernel::{Binding, Kernel, Site};
 use crate::error::Result;
-use crate::ir::ops::{Alignment, Filter, GridSample, Resize, ResizedAxis};
-use crate::kernels::resample::{self, Neighbours, Taps};
+use crate::ir::ops::{Alignment, Filter, GridSample, GridUnits, Resize, ResizedAxis, Surround};
+use crate::kernels::resample::{self, GridAxis, Neighbours, Taps};
 use crate::pool;
 use crate::tensor::{DType, Shape};
 
@@ -75,6 +75,19 @@ fn grid_sample(site: &Site<'_>) -> Result<Kernel> {
         let (x, grid) = (&call.inputs[0], call.inputs[1].as_slice::<f32>());
         let &[batch, ref sizes @ .., channels] = x.shape() else { unreachable!("the type rule asks for an image") };
         let points_per_image = grid.len() / sizes.len() / batch;
+        if let (&[height, width], Filter::Linear, Surround::Zeros | Surround::Border) = (sizes, op.filter, op.surround)
+        {
+            let axes = [width, height].map(|len| {
+                let (slope, middle) = match op.units {
+                    GridUnits::Edges => (len as f64 / 2.0, (len - 1) as f64 / 2.0),
+                    GridUnits::Centres => ((len - 1) as f64 / 2.0, (len - 1) as f64 / 2.0),
+                    GridUnits::Pixels => (1.0, 0.0),
+                };
+                GridAxis { len, slope, middle, clamps: op.surround == Surround::Border }
+            });
+            resample::bilinear(axes, x.as_slice(), grid, points_per_image, call.outputs[0].as_mut_slice());
+            return Ok(());
+        }
         let find = |point: usize, Neighbours { positions, weights }: &mut Neighbours| {
             positions.clear();
             weights.clear();
@@ -103,13 +116,13 @@ fn grid_sample(site: &Site<'_>) -> Result<Kernel> {
 mod tests {
     use super::*;
     use crate::backend::cpu::bind::testing::{Case, random_shape};
-    use crate::ir::ops::{GridUnits, Rounding, Surround};
+    use crate::ir::ops::Rounding;
     use crate::kernels::testing::sweep;
 
     #[test]
     fn grids_match_the_reference() {
-        sweep(10, |random| {
-            let (mut case, rank) = (Case::default(), random.size(1, 3));
+        sweep(25, |random| {
+            let (mut case, rank) = (Case::default(), random.pick(&[1, 2, 2, 3]));
             let sizes: Vec<usize> = (0..rank).map(|_| random.size(1, 4)).collect();
             let shape = [&[2], &sizes[..], &[random.size(1, 18)]].concat();
             let inputs =

@@ -10,10 +10,8 @@ use crate::kernels::pooling::{self, Pooling};
 use crate::kernels::slide::Slide;
 use crate::tensor::Bindings;
 
-pub(super) const BINDINGS: &[Binding] = &[
-    Binding { accepts: |site| site.is_f32::<Pool>() && site.accepted::<Pool>().window.rank() <= 3, prepare: pool },
-    Binding { accepts: is_depthwise, prepare: depthwise },
-];
+pub(super) const BINDINGS: &[Binding] =
+    &[Binding { accepts: is_plain_pool, prepare: pool }, Binding { accepts: is_depthwise, prepare: depthwise }];
 
 /// The window between two channels-last shapes in one run, with unit axes in front to make `N`.
 pub(super) fn slides<const N: usize>(
@@ -35,6 +33,15 @@ pub(super) fn slides<const N: usize>(
         };
     }
     Ok(slides)
+}
+
+fn is_plain_pool(site: &Site<'_>) -> bool {
+    // The kernel writes the padding of a line out, so it must be of a sensible size.
+    const WIDEST_WINDOW: usize = 1 << 16;
+    site.is_f32::<Pool>() && {
+        let window = &site.accepted::<Pool>().window;
+        window.rank() <= 3 && window.extent(window.rank() - 1).as_usize().is_some_and(|width| width <= WIDEST_WINDOW)
+    }
 }
 
 fn pool(site: &Site<'_>) -> Result<Kernel> {

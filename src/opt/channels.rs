@@ -1,0 +1,144 @@
+//! Lets norms and pools work in the layout that their input already has.
+
+use super::layout::{follows_window, transposed};
+use super::{Rewriter, Rule};
+use crate::ir::ops::{Binary, Broadcast, LayerNorm, Pool, Reshape};
+use crate::ir::{Graph, Node, ValueId};
+use crate::tensor::Dim;
+
+pub(super) const RULES: &[Rule] = &[group_norm_on_channels_last, drop_identity_affine, pool_planes];
+
+/// Shorter rows of one channel would leave most of a vector idle.
+const NARROWEST_PLANE: usize = 32;
+
+fn is_filled_with(g: &Graph, value: ValueId, wanted: f64) -> bool {
+    let source = g.made_by::<Broadcast>(value).map_or(value, |(_, inputs)| inputs[0]);
+    let numbers = g.as_constant(source).and_then(|tensor| tensor.numbers().ok());
+    numbers.is_some_and(|numbers| numbers.iter().all(|x| x.to_f64() == wanted))
+}
+
+/// Instance and group norms arrive as a plain norm over `[batch, groups, line]`.
+fn group_norm_on_channels_last(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let (&LayerNorm { epsilon, centered: true }, &[lines, scale, bias]) = (node.op()?, &node.inputs[..]) else {
+        return None;
+    };
+    let (x, permutation) = transposed(g, g.made_by::<Reshape>(lines).map_or(lines, |(_, inputs)| inputs[0]))?;
+    let (line_dims, last) = (g.dims(lines).to_vec(), permutation.len() - 1);
+    let is_channels_first = permutation.iter().copied().eq([0, last].into_iter().chain(1..last));
+    let is_plain = is_filled_with(g, scale, 1.0) && is_filled_with(g, bias, 0.0);
+    if !is_channels_first || !is_plain || line_dims.len() != 3 || line_dims[0] != g.dims(x)[0] {
+        return None;
+    }
+    let groups = line_dims[1].as_usize().filter(|&groups| groups > 0)?;
+    let group_len = g.dims(x)[last].exact_div(&groups.into())?;
+    let normalized = g.normalize_channels_last(x, [groups.into(), group_len], epsilon).ok()?;
+    let restored = g.transpose(normalized, &permutation).ok()?;
+    g.reshape(restored, &line_dims).ok()
+}
+
+/// PyTorch exports a group norm with a scale of ones and a bias of zeros for each group, in a shape that no
+/// transpose passes.
+fn drop_identity_affine(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let neutral = match node.op::<Binary>()? {
+        Binary::Mul => 1.0,
+        Binary::Add => 0.0,
+        _ => return None,
+    };
+    let (x, operand) = (node.inputs[0], node.inputs[1]);
+    (g.dims(x) == g.dims(node.output()) && is_filled_with(g, operand, neutral)).then_some(x)
+}
+
+/// Channels-first data that no convolution made is pooled as a batch of one-channel images.
+fn pool_planes(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let pool = node.op::<Pool>()?.clone();
+    let (x, permutation) = transposed(g, node.inputs[0])?;
+    let (dims, rank) = (g.dims(x).to_vec(), permutation.len());
+    let is_channels_last = permutation.iter().copied().eq([0].into_iter().chain(2..rank).chain([1]));
+    if !is_channels_last
+        || dims[rank - 1].as_usize().is_some_and(|width| width < NARROWEST_PLANE)
+        || follows_window(g, x)
+    {
+        return None;
+    }
+    let planes = g.reshape(x, &[&[&dims[0] * &dims[1]], &dims[2..], &[Dim::ONE]].concat()).ok()?;
+    let pooled = g.apply(pool, &[planes]).ok()?;
+    let pooled_dims = [&dims[..2], &g.dims(pooled)[1..rank - 1]].concat();
+    let restored = g.reshape(pooled, &pooled_dims).ok()?;
+    g.transpose(restored, &permutation).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::backend::interpreter::evaluate;
+    use crate::error::Result;
+    use crate::ir::ops::{Binary, LayerNorm, Pool, PoolKind, Reduction, Unary, Window};
+    use crate::ir::{Builder, ValueId};
+    use crate::kernels::testing::Random;
+    use crate::opt::optimize;
+    use crate::tensor::{Tensor, TensorType};
+
+    /// The operators left after optimizing, which must not change the result.
+    fn optimized(shape: &[usize], build: impl Fn(&mut Builder, ValueId) -> Result<ValueId>) -> Vec<String> {
+        let input = Tensor::from_slice(shape, &Random::new(1).floats(shape.iter().product(), 2.0)).unwrap();
+        let mut b = Builder::new();
+        let x = b.input(TensorType::of(&input));
+        let y = build(&mut b, x).unwrap();
+        let before = b.finish(&[y]);
+        let after = optimize(before.clone()).unwrap();
+        let [expected, found] = [&before, &after]
+            .map(|graph| evaluate(graph, &[input.clone().into()]).unwrap()[0].tensor().unwrap().floats().unwrap());
+        assert!(expected.iter().zip(found).all(|(expected, found)| (expected - found).abs() < 1e-5), "{after}");
+        after.nodes().iter().map(|node| node.op.name()).filter(|name| name != "Reshape").collect()
+    }
+
+    #[test]
+    fn group_norms_keep_channels_last() {
+        let norm = |groups: usize, centered| {
+            optimized(&[2, 3, 5, 6], |b, x| {
+                let x = b.channels_first(x)?;
+                let (dims, ones) =
+                    (b.dims(x).to_vec(), b.constant(Tensor::from_slice(&[groups, 1], &vec![1f32; groups])?));
+                let lines = b.reshape(x, &[2.into(), groups.into(), (90 / groups).into()])?;
+                let normalized = b.normalize(lines, 2, LayerNorm { epsilon: 0.01, centered })?;
+                let scaled = b.mul(normalized, ones)?;
+                let image = b.reshape(scaled, &dims)?;
+                b.channels_last(image)
+            })
+        };
+        assert_eq!(norm(6, true), ["GroupMoments", "Sub+Mul"]);
+        assert_eq!(norm(2, true), ["GroupMoments", "Sub+Mul"]);
+        assert!(norm(5, true).contains(&"LayerNorm".into()), "these groups cut through channels");
+        assert!(norm(2, false).contains(&"LayerNorm".into()));
+    }
+
+    #[test]
+    fn a_spelled_out_instance_norm_is_recognized() {
+        let norm = |axes: &[usize]| {
+            optimized(&[2, 3, 5, 6], |b, x| {
+                let mean = b.reduce(Reduction::Mean, x, axes)?;
+                let distances = b.sub(x, mean)?;
+                let squares = b.mul(distances, distances)?;
+                let variance = b.reduce(Reduction::Mean, squares, axes)?;
+                let padded = b.with_scalar(Binary::Add, variance, 0.01)?;
+                let deviation = b.unary(Unary::Sqrt, padded)?;
+                b.div(distances, deviation)
+            })
+        };
+        assert_eq!(norm(&[1, 2]), ["GroupMoments", "Sub+Mul"]);
+        assert!(norm(&[1]).contains(&"ReduceMean".into()));
+    }
+
+    #[test]
+    fn wide_planes_are_pooled_where_they_lie() {
+        let pool = |width| {
+            optimized(&[2, 3, 4, width], |b, x| {
+                let x = b.channels_last(x)?;
+                let pooled =
+                    b.apply(Pool { kind: PoolKind::Max, window: Window::plain(&[2, 3]), ceil_mode: false }, &[x])?;
+                b.channels_first(pooled)
+            })
+        };
+        assert_eq!(pool(40), ["MaxPool"]);
+        assert_eq!(pool(5), ["Transpose", "MaxPool", "Transpose"]);
+    }
+}
