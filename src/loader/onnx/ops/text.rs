@@ -9,7 +9,7 @@ use crate::ir::ops::{
     Binary, CountNgrams, FullMatch, LetterCase, Locate, Splitter, StringConcat, StringNormalize, StringSplit,
 };
 use crate::ir::{Builder, Relation};
-use crate::tensor::{DType, Dim, Number, Tensor};
+use crate::tensor::{DType, Dim, Tensor};
 use crate::{check, error};
 
 pub(super) const RULES: &[Rule] = &[
@@ -106,9 +106,10 @@ fn tf_idf(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     if let Some(weights) = n.attr::<&[f32]>("weights")?.filter(|_| is_weighted) {
         let (expected, found) = (columns.len(), weights.len());
         check!(expected == found, InvalidModel, "expected {expected} weights, found {found}")?;
-        // Converters and runtimes order the weights by column, not by place in the pool.
-        let weight = |column: usize| Ok(Number::Float(weights.get(column).map_or(1.0, |&weight| weight.into())));
-        let weights = b.constant(Tensor::from_fn(DType::F32, &[width], weight)?);
+        let weights = b.constant(Tensor::build(DType::F32, &[width], |mut by_column| {
+            columns.iter().zip(weights).for_each(|(&column, &weight)| by_column.as_mut_slice()[column] = weight);
+            Ok(())
+        })?);
         counts = b.mul(counts, weights)?;
     }
     Ok(vec![counts])

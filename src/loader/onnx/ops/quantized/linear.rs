@@ -38,7 +38,7 @@ fn parameters(
 ) -> Result<[ValueId; 2]> {
     let scale = if by == Granularity::Tensor { b.reshape(scale, &[])? } else { scale };
     let zero_point = zero_point.map_or_else(|| b.scalar(stored, 0.0), Ok)?;
-    if !is_single(b, zero_point) {
+    if by != Granularity::Tensor && !is_single(b, zero_point) {
         return Ok([scale, zero_point]);
     }
     let (single, dims) = (b.reshape(zero_point, &[])?, b.dims(scale).to_vec());
