@@ -111,6 +111,9 @@ impl Block<'_> {
     unsafe fn score<I: Isa, const VECTORS: usize>(&self, isa: I, keys: Range<usize>) {
         let (job, stride) = (self.job, self.job.key.strides[2]);
         for first in keys.clone().step_by(tile_rows::<I>()) {
+            if self.head.is_cold {
+                (first..first + tile_rows::<I>()).for_each(|key| job.prefetch(&self.head, key));
+            }
             let mut rows = [self.head.key; MAX_ROWS];
             for row in 0..tile_rows::<I>() {
                 // Rows past the end repeat the last one, and nobody reads their results.

@@ -14,6 +14,7 @@ use crate::simd;
 
 /// The multiply-adds that are worth a task.
 const GRAIN: usize = 1 << 16;
+const KEYS_AHEAD: usize = 16;
 
 /// The distances between batches, heads and rows of an operand whose rows are contiguous.
 pub type HeadStrides = [usize; 3];
@@ -66,6 +67,8 @@ struct Head {
     mask: Option<*const f32>,
     out: *mut f32,
     out_stride: usize,
+    /// Whether this thread has yet to read the keys and values, so that it should ask for them early.
+    is_cold: bool,
 }
 
 impl Attention<'_> {
@@ -84,8 +87,9 @@ impl Attention<'_> {
         pool::for_each_range(self.batch * self.heads * blocks, GRAIN.div_ceil(work), |units| {
             let len = if one_by_one { single::scratch_len(self) } else { blocked::scratch_len(self, lanes) };
             pool::with_scratch(len, |scratch| {
-                for unit in units {
-                    let head = self.head(unit / blocks, &out, out_strides);
+                for unit in units.clone() {
+                    let is_cold = unit == units.start || unit % blocks == 0;
+                    let head = self.head(unit / blocks, &out, out_strides, is_cold);
                     let block = pool::split(vectors, blocks, unit % blocks);
                     let queries = block.start * lanes..self.queries.min(block.end * lanes);
                     // SAFETY: the bounds were checked, and each unit writes its own rows of one head.
@@ -101,7 +105,7 @@ impl Attention<'_> {
         });
     }
 
-    fn head(&self, index: usize, out: &SharedOutput<f32>, out_strides: HeadStrides) -> Head {
+    fn head(&self, index: usize, out: &SharedOutput<f32>, out_strides: HeadStrides, is_cold: bool) -> Head {
         let (batch, head) = (index / self.heads, index % self.heads);
         let start = |strides: HeadStrides, head: usize| batch * strides[0] + head * strides[1];
         let first_row = |heads: Heads, head| heads.values.as_ptr().wrapping_add(start(heads.strides, head));
@@ -112,7 +116,16 @@ impl Attention<'_> {
             mask: self.mask.map(|mask| mask.values.as_ptr().wrapping_add(start(mask.strides, head))),
             out: out.as_mut_ptr().wrapping_add(start(out_strides, head)),
             out_stride: out_strides[2],
+            is_cold,
         }
+    }
+
+    /// Asks for the value of key number `key`, and for a key further on. Heads are interleaved in rows too far apart
+    /// for the processor to foresee.
+    #[inline(always)]
+    fn prefetch(&self, head: &Head, key: usize) {
+        prefetch_row(head.key.wrapping_add((key + KEYS_AHEAD) * self.key.strides[2]), self.depth);
+        prefetch_row(head.value.wrapping_add(key * self.value.strides[2]), self.value_depth);
     }
 
     /// How many keys, from the first, the queries before `query_end` can see.
@@ -139,5 +152,12 @@ impl Attention<'_> {
             assert!(stride >= reach, "attention's output rows overlap");
             reach + (len - 1) * stride
         });
+    }
+}
+
+#[inline(always)]
+fn prefetch_row(row: *const f32, len: usize) {
+    for at in (0..len).step_by(simd::CACHE_LINE / size_of::<f32>()) {
+        simd::prefetch_l2(row.wrapping_add(at));
     }
 }
