@@ -21,6 +21,7 @@ use std::sync::Arc;
 use crate::backend::OperatorTime;
 use crate::error::{Context, Result};
 use crate::ir::{Port, Signature};
+use crate::loader::InputType;
 use crate::options::{self, LevelFilter, Options};
 use crate::runtime::{DEFAULT_PRIORITY, HostManager, ModelFile, ModelSource, Network, Priority, contain_panic};
 use crate::tensor::{Input, Output, Shape, Tensor, TensorView, Value};
@@ -36,10 +37,25 @@ pub struct Session {
 }
 
 impl Session {
-    /// Loads an ONNX file. External data is read from its folder. No file is needed afterwards.
+    /// Loads an ONNX file, with external data from its folder, or a folder that holds a Caffe2 model as
+    /// `predict_net.pb` and `init_net.pb`. No file is needed afterwards.
     pub fn from_path(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let (path, file) = (path.as_ref(), ModelFile::open(path.as_ref())?);
         Self::on_host(&open_host(options)?, &file.source()).within(|| path.display())
+    }
+
+    /// Loads a Caffe2 model, each net in binary or text form. If `inputs` gives the shapes of all inputs, the net is
+    /// compiled now; otherwise on its first run, once for all batch sizes.
+    pub fn from_caffe2(
+        predict_net: &Path,
+        init_net: Option<&Path>,
+        inputs: &[InputType],
+        options: &Options,
+    ) -> Result<Self> {
+        let file = ModelFile::open_caffe2(predict_net, init_net)?;
+        let mut source = file.source();
+        source.options.inputs = inputs.to_vec();
+        Self::from_source(&source, options).within(|| predict_net.display())
     }
 
     /// Loads a serialized ONNX model that has no external data.

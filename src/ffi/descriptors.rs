@@ -4,7 +4,7 @@ use std::ptr;
 
 use super::pointers::{array, null_pointer, text};
 use crate::onnxifi::abi::*;
-use crate::onnxifi::{Descriptor, Failure, Handle, HostTensor, Layout, Outcome, descriptor_type, failure};
+use crate::onnxifi::{Descriptor, Failure, Handle, HostScaling, HostTensor, Layout, Outcome, descriptor_type, failure};
 
 /// Far above any real tensor's, and low enough that a garbage rank is refused before its shape is read.
 const MAX_RANK: u32 = 1024;
@@ -49,7 +49,10 @@ unsafe fn descriptor<'a>(pointer: *const onnxTensorDescriptorV1) -> Outcome<Desc
     })?;
     // SAFETY: the host's promise. Bindings write to outputs only, and check that they overlap nothing in use.
     let tensor = unsafe { HostTensor::new(layout, usize::try_from(raw.buffer).unwrap_or(0)) };
-    Ok(Descriptor { name, is_offline: raw.isOffline != 0, tensor })
+    let (scales, zero_points) = (raw.scales.expose_provenance(), raw.biases.expose_provenance());
+    // SAFETY: the host's promise. Those of an output are written, as the Caffe2 host expects.
+    let scaling = unsafe { HostScaling::new(raw.quantizationParams, scales, zero_points) };
+    Ok(Descriptor { name, is_offline: raw.isOffline != 0, tensor, scaling })
 }
 
 fn check_tag(found: i32, expected: i32) -> Outcome {

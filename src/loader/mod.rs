@@ -1,5 +1,6 @@
 //! Turns a model's bytes into a graph. Protobuf types do not leave this module.
 
+mod caffe2;
 pub mod layers;
 mod onnx;
 
@@ -8,10 +9,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
+pub use caffe2::host::SCALING_PORTS;
+pub use caffe2::operator_names as caffe2_operators;
 
 use crate::error::Result;
 use crate::ir::{Graph, Quantization, Signature};
-use crate::tensor::{Input, Shape, Tensor, Value};
+use crate::tensor::{DType, Input, Shape, Tensor, Value};
 
 /// The versions of the ONNX file format that can be read.
 pub const IR_VERSIONS: RangeInclusive<i64> = 1..=14;
@@ -27,6 +30,8 @@ pub enum Dialect {
     Onnx,
     /// What the Caffe2 host sends: a `NetDef`, or its own loose ONNX.
     Caffe2Host,
+    /// A Caffe2 predict net, in binary or text form.
+    Caffe2,
 }
 
 /// A weight that arrives beside the model. It stands for the graph input or initializer of that name.
@@ -44,6 +49,26 @@ pub struct LoadOptions {
     pub dialect: Dialect,
     /// The one folder from which external data may be read.
     pub folder: Option<PathBuf>,
+    /// For [`Dialect::Caffe2`], the net that makes the weights, in binary or text form.
+    pub init_net: Option<Bytes>,
+    /// For [`Dialect::Caffe2`], whatever the caller knows of the inputs.
+    pub inputs: Vec<InputType>,
+}
+
+/// An input of a Caffe2 net, which tells only its name.
+#[derive(Clone, Debug)]
+pub struct InputType {
+    pub name: String,
+    pub dtype: DType,
+    /// A size of `None` may differ from run to run. Without a shape, the net is compiled on its first run.
+    pub shape: Option<Vec<Option<usize>>>,
+    pub quantization: Option<Quantization>,
+}
+
+impl InputType {
+    pub fn new(name: impl Into<String>, dtype: DType) -> Self {
+        Self { name: name.into(), dtype, shape: None, quantization: None }
+    }
 }
 
 /// A graph and its ports.
@@ -74,6 +99,8 @@ pub trait Template: Send + Sync {
 pub enum Guard {
     Rank(usize, usize),
     Shape(usize, Shape),
+    /// The shape, whatever the size of its first axis.
+    RowShape(usize, Shape),
     Value(usize, Value),
 }
 
@@ -83,6 +110,7 @@ impl Guard {
         match self {
             Self::Rank(input, rank) => shape(input).is_some_and(|shape| shape.len() == *rank),
             Self::Shape(input, expected) => shape(input) == Some(expected),
+            Self::RowShape(input, expected) => shape(input).is_some_and(|shape| shape.get(1..) == expected.get(1..)),
             Self::Value(input, expected) => inputs[*input].to_value().is_ok_and(|value| value == *expected),
         }
     }
@@ -94,14 +122,28 @@ pub struct ONNXIFIModelLoader;
 impl ONNXIFIModelLoader {
     /// Builds the model's graph. Its constants may share `model`'s bytes.
     pub fn parse(model: Bytes, weights: Vec<Weight>, options: &LoadOptions) -> Result<Loaded> {
-        onnx::load(onnx::decode(model)?, weights, options)
+        match options.dialect {
+            Dialect::Onnx => onnx::load(onnx::decode(model)?, weights, options),
+            Dialect::Caffe2Host if is_onnx(&model) => caffe2::host_onnx::load(onnx::decode(model)?, weights, options),
+            Dialect::Caffe2Host => Ok(Loaded::Ready(Box::new(caffe2::host::load(model, &weights)?))),
+            Dialect::Caffe2 => caffe2::files::load(model, weights, options),
+        }
     }
 
     /// Whether [`Self::parse`] would accept the model, judged without the values of weights that arrive beside it.
     pub fn check(model: Bytes, options: &LoadOptions) -> Result<Signature> {
-        Ok(match Self::parse(model, Vec::new(), options)? {
+        let loaded = match options.dialect {
+            Dialect::Caffe2Host if is_onnx(&model) => caffe2::host_onnx::load_query(onnx::decode(model)?, options),
+            _ => Self::parse(model, Vec::new(), options),
+        };
+        Ok(match loaded? {
             Loaded::Ready(model) => model.signature,
             Loaded::Template(template) => template.signature().clone(),
         })
     }
+}
+
+/// An ONNX model starts with its version, field 1 as an integer. In a `NetDef` that field is a string.
+fn is_onnx(model: &[u8]) -> bool {
+    model.first() == Some(&0x08)
 }

@@ -36,25 +36,25 @@ impl Backend {
     }
 
     pub fn load(&self, model: &[u8], weights: &[Descriptor<'_>]) -> Outcome<Graph> {
-        let weights = weights.iter().map(borrow_weight).collect::<Outcome<_>>()?;
+        let weights = weights.iter().map(|weight| borrow_weight(weight, self.id.dialect)).collect::<Outcome<_>>()?;
         let network = self.host.add_network(&self.id.source(model, weights))?;
         check_ports(network.signature())?;
-        Ok(Graph::new(network))
+        Ok(Graph::new(network, self.id.dialect))
     }
 }
 
-fn borrow_weight<'a>(descriptor: &'a Descriptor<'_>) -> Outcome<BorrowedWeight<'a>> {
+fn borrow_weight<'a>(descriptor: &'a Descriptor<'_>, dialect: Dialect) -> Outcome<BorrowedWeight<'a>> {
     let Descriptor { name, tensor, .. } = descriptor;
     if descriptor.is_offline {
         return Err(failure!(ONNXIFI_STATUS_INTERNAL_ERROR, "weight {name:?} is offline, and no loader is registered"));
     }
     descriptor.check_present()?;
-    // An ONNX model carries its own scales and zero points.
     Ok(BorrowedWeight {
         name,
         dtype: tensor.dtype(),
         shape: tensor.shape(),
         bytes: tensor.bytes(),
-        quantization: Vec::new(),
+        // An ONNX model carries its own scales and zero points.
+        quantization: if dialect == Dialect::Onnx { Vec::new() } else { descriptor.quantization()? },
     })
 }

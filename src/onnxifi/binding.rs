@@ -21,6 +21,18 @@ pub struct Descriptors<'a> {
     pub outputs: Vec<Descriptor<'a>>,
 }
 
+/// Buffers that a network can run on.
+pub(super) trait Bound: Send + Sync {
+    /// Whether this binds exactly these buffers, and no run is computing on it.
+    fn is_idle_on(&self, descriptors: &Descriptors<'_>) -> bool;
+
+    /// Whether a run should compute on its caller.
+    fn is_short(&self) -> bool;
+
+    fn run(&self, network: &Network, trace: Option<&mut Vec<OperatorTime>>) -> Result<()>;
+}
+
+/// Buffers of exactly the types and shapes that the model has.
 pub(super) struct Binding {
     sizes: Sizes,
     inputs: Vec<BoundInput>,
@@ -36,7 +48,7 @@ struct BoundInput {
 
 impl Binding {
     /// Takes descriptors that are in the order of the network's ports.
-    pub fn new(network: &Network, Descriptors { inputs, outputs }: Descriptors<'_>) -> Outcome<Arc<Self>> {
+    pub fn bind(network: &Network, Descriptors { inputs, outputs }: Descriptors<'_>) -> Outcome<Arc<dyn Bound>> {
         let sizes = network.check_inputs(inputs.iter().map(Descriptor::layout))?;
         network.check_outputs(&sizes, outputs.iter().map(Descriptor::layout))?;
         inputs.iter().chain(&outputs).try_for_each(Descriptor::check_usable)?;
@@ -49,18 +61,19 @@ impl Binding {
             outputs: Mutex::new(outputs.into_iter().map(|output| output.tensor).collect()),
         }))
     }
+}
 
-    /// Whether this binds exactly these buffers, and no run is computing on it.
-    pub fn is_idle_on(&self, Descriptors { inputs, outputs }: &Descriptors<'_>) -> bool {
+impl Bound for Binding {
+    fn is_idle_on(&self, Descriptors { inputs, outputs }: &Descriptors<'_>) -> bool {
         self.inputs.iter().map(|bound| &bound.tensor).eq(inputs.iter().map(|given| &given.tensor))
             && self.outputs.try_lock().is_some_and(|bound| bound.iter().eq(outputs.iter().map(|given| &given.tensor)))
     }
 
-    pub fn is_short(&self) -> bool {
+    fn is_short(&self) -> bool {
         self.sizes.is_short()
     }
 
-    pub fn run(&self, network: &Network, trace: Option<&mut Vec<OperatorTime>>) -> Result<()> {
+    fn run(&self, network: &Network, trace: Option<&mut Vec<OperatorTime>>) -> Result<()> {
         let mut buffers = self.outputs.lock();
         let (mut inputs, mut outputs) = (Few::new(), Few::new());
         for BoundInput { tensor, is_overwritten } in &self.inputs {
@@ -75,7 +88,7 @@ impl Binding {
 }
 
 /// The addresses of the outputs, in rising order, if no two of them overlap.
-fn written_memory(outputs: &[Descriptor<'_>]) -> Outcome<Few<Range<usize>>> {
+pub(super) fn written_memory(outputs: &[Descriptor<'_>]) -> Outcome<Few<Range<usize>>> {
     let mut sorted: Few<_> = outputs.iter().filter(|output| !output.tensor.addresses().is_empty()).collect();
     sorted.sort_unstable_by_key(|output| output.tensor.addresses().start);
     match sorted.windows(2).find(|pair| pair[0].tensor.addresses().end > pair[1].tensor.addresses().start) {
@@ -87,7 +100,7 @@ fn written_memory(outputs: &[Descriptor<'_>]) -> Outcome<Few<Range<usize>>> {
     }
 }
 
-fn overlaps(sorted: &[Range<usize>], range: Range<usize>) -> bool {
+pub(super) fn overlaps(sorted: &[Range<usize>], range: Range<usize>) -> bool {
     let next = sorted.partition_point(|earlier| earlier.end <= range.start);
     sorted.get(next).is_some_and(|next| next.start < range.end)
 }

@@ -4,16 +4,19 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::binding::Binding;
+use super::binding::{Binding, Bound};
+use super::padded_binding::{PaddedBinding, described};
 use super::ports::Ports;
 use super::run::{Run, Work};
 use super::{Descriptor, Descriptors, Event, Failure, Outcome, PortInfo, TraceSink, failure};
 use crate::error::Result;
+use crate::loader::Dialect;
 use crate::runtime::{DEFAULT_PRIORITY, Network};
 use crate::tensor::{Input, Shape};
 
 pub struct Graph {
     network: Arc<Network>,
+    bind: fn(&Network, Descriptors<'_>) -> Outcome<Arc<dyn Bound>>,
     inputs: Ports,
     outputs: Ports,
     state: Mutex<State>,
@@ -21,18 +24,19 @@ pub struct Graph {
 
 #[derive(Default)]
 struct State {
-    binding: Option<Arc<Binding>>,
+    binding: Option<Arc<dyn Bound>>,
     /// The output events of all runs that may not have ended.
     runs: Vec<Arc<Event>>,
     is_closed: bool,
 }
 
 impl Graph {
-    pub(super) fn new(network: Network) -> Self {
+    pub(super) fn new(network: Network, dialect: Dialect) -> Self {
+        let bind = if dialect == Dialect::Caffe2Host { PaddedBinding::bind } else { Binding::bind };
         let signature = network.signature();
-        let inputs = Ports::new("input", &signature.inputs, signature);
-        let outputs = Ports::new("output", &signature.outputs, signature);
-        Self { network: Arc::new(network), inputs, outputs, state: Mutex::default() }
+        let inputs = Ports::new("input", described(&signature.inputs), signature);
+        let outputs = Ports::new("output", described(&signature.outputs), signature);
+        Self { network: Arc::new(network), bind, inputs, outputs, state: Mutex::default() }
     }
 
     pub fn inputs(&self) -> &[PortInfo] {
@@ -77,7 +81,8 @@ impl Graph {
             self.inputs.sort(&mut inputs)?;
         }
         let sizes = self.network.check_inputs(inputs.iter().map(Descriptor::layout))?;
-        if let Some(shapes) = self.network.output_shapes(&sizes) {
+        if let Some(mut shapes) = self.network.output_shapes(&sizes) {
+            shapes.truncate(self.outputs().len());
             return Ok(shapes);
         }
         inputs.iter().try_for_each(Descriptor::check_usable)?;
@@ -110,7 +115,7 @@ impl Graph {
             return Ok(state);
         }
         drop(state);
-        let binding = Binding::new(&self.network, descriptors).inspect_err(clear)?;
+        let binding = (self.bind)(&self.network, descriptors).inspect_err(clear)?;
         let mut state = self.state.lock();
         state.binding = Some(binding);
         Ok(state)

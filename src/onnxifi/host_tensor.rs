@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::ptr;
 
 use super::{Outcome, failure};
+use crate::ir::Quantization;
 use crate::tensor::{DType, Shape, TensorView, TensorViewMut};
 
 /// A checked `onnxTensorDescriptorV1`.
@@ -15,6 +16,23 @@ pub struct Descriptor<'a> {
     /// A weight whose values come later.
     pub is_offline: bool,
     pub tensor: HostTensor,
+    pub scaling: HostScaling,
+}
+
+/// Where the scales and zero points of a quantized tensor are. Only the Caffe2 host's backend looks at them.
+#[derive(Clone, Copy)]
+pub struct HostScaling {
+    count: u64,
+    scales: usize,
+    zero_points: usize,
+}
+
+impl HostScaling {
+    /// # Safety
+    /// As for [`HostTensor::new`], with `count` float32 at `scales` and as many int32 at `zero_points`.
+    pub unsafe fn new(count: u64, scales: usize, zero_points: usize) -> Self {
+        Self { count, scales, zero_points }
+    }
 }
 
 /// A type and a shape whose size in bytes is known to be addressable.
@@ -81,21 +99,63 @@ impl HostTensor {
         TensorView::trusted(self.dtype(), self.shape(), self.bytes())
     }
 
+    /// Empty if the buffer is missing.
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        self.parts_mut().1
+    }
+
     /// For a tensor that has passed [`Descriptor::check_usable`].
     pub(super) fn view_mut(&mut self) -> TensorViewMut<'_> {
-        let bytes = if self.layout.bytes == 0 || !self.is_present() {
-            &mut []
-        } else {
-            // SAFETY: the promise made to `new`, and `&mut self` rules out another view through this tensor.
-            unsafe { std::slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.address), self.layout.bytes) }
-        };
-        TensorViewMut::trusted(self.dtype(), self.shape(), bytes)
+        let (layout, bytes) = self.parts_mut();
+        TensorViewMut::trusted(layout.dtype, &layout.shape, bytes)
+    }
+
+    fn parts_mut(&mut self) -> (&Layout, &mut [u8]) {
+        if self.layout.bytes == 0 || !self.is_present() {
+            return (&self.layout, &mut []);
+        }
+        let start = ptr::with_exposed_provenance_mut(self.address);
+        // SAFETY: the promise made to `new`, and `&mut self` rules out another view through this tensor.
+        (&self.layout, unsafe { std::slice::from_raw_parts_mut(start, self.layout.bytes) })
     }
 }
 
 impl Descriptor<'_> {
     pub(super) fn layout(&self) -> (DType, &[usize]) {
         (self.tensor.dtype(), self.tensor.shape())
+    }
+
+    /// The scales and zero points of a quantized tensor, as lists or as their first entries.
+    fn scaling_tensors(&self, shape: &[u64]) -> Outcome<[HostTensor; 2]> {
+        let tensor = |dtype, address| {
+            let tensor = Layout::new(dtype, shape).map(|layout| HostTensor { layout, address });
+            let name = &self.name;
+            let missing = || failure!(ONNXIFI_STATUS_INVALID_POINTER, "tensor {name:?} lacks its scales or biases");
+            tensor.filter(|tensor| tensor.is_present() && address.is_multiple_of(4)).ok_or_else(missing)
+        };
+        Ok([tensor(DType::F32, self.scaling.scales)?, tensor(DType::I32, self.scaling.zero_points)?])
+    }
+
+    /// Where the scale and the zero point of a quantized output go.
+    pub(super) fn scaling_buffers(&self) -> Outcome<Option<[HostTensor; 2]>> {
+        (self.scaling.count > 0).then(|| self.scaling_tensors(&[])).transpose()
+    }
+
+    /// Empty for a plain tensor, whose pointers may be garbage.
+    pub(super) fn quantization(&self) -> Outcome<Vec<Quantization>> {
+        let (name, count) = (&self.name, self.scaling.count);
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        if count > self.tensor.layout.bytes.max(1) as u64 {
+            return Err(failure!(
+                ONNXIFI_STATUS_INVALID_SHAPE,
+                "tensor {name:?} has {count} scales, more than elements"
+            ));
+        }
+        let [scales, zero_points] = self.scaling_tensors(&[count])?;
+        let pairs = scales.view().as_slice::<f32>().iter().zip(zero_points.view().as_slice::<i32>());
+        Ok(pairs.map(|(&scale, &zero_point)| Quantization { scale, zero_point }).collect())
     }
 
     pub(super) fn check_present(&self) -> Outcome {

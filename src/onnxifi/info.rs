@@ -58,7 +58,7 @@ impl BackendId {
     /// Caffe2 reads this into 64 bytes, and offloads to the first ID whose answer contains its name.
     fn device_name(self) -> String {
         match self.dialect {
-            Dialect::Caffe2Host => format!("{} (Caffe2)", self.kind),
+            Dialect::Caffe2Host | Dialect::Caffe2 => format!("{} (Caffe2)", self.kind),
             Dialect::Onnx => format!("{} (ONNX)", self.kind),
         }
     }

@@ -10,6 +10,7 @@ mod handles;
 mod host_tensor;
 mod info;
 mod manager;
+mod padded_binding;
 mod ports;
 mod run;
 
@@ -19,7 +20,7 @@ pub(crate) use event::Event;
 pub(crate) use failure::{Failure, Outcome, failure};
 pub(crate) use graph::Graph;
 pub(crate) use handles::Handle;
-pub(crate) use host_tensor::{Descriptor, HostTensor, Layout};
+pub(crate) use host_tensor::{Descriptor, HostScaling, HostTensor, Layout};
 pub(crate) use manager::GlowOnnxifiManager;
 pub(crate) use ports::{PortInfo, descriptor_type};
 pub(crate) use run::TraceSink;

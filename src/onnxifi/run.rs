@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::binding::Binding;
+use super::binding::Bound;
 use super::{Event, Failure, Outcome};
 use crate::runtime::{Admission, DEFAULT_PRIORITY, Job, Network, RunTrace, contain_panic};
 
@@ -18,7 +18,7 @@ pub(super) struct Run {
 /// the network and the library's threads are gone when that release returns.
 pub(super) struct Work {
     pub network: Arc<Network>,
-    pub binding: Arc<Binding>,
+    pub binding: Arc<dyn Bound>,
     pub trace: Option<TraceSink>,
 }
 

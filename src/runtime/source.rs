@@ -17,7 +17,7 @@ use memmap2::Mmap;
 use crate::error;
 use crate::error::{Context, Result};
 use crate::ir::{Quantization, Signature};
-use crate::loader::{LoadOptions, Loaded, ONNXIFIModelLoader, Weight};
+use crate::loader::{Dialect, LoadOptions, Loaded, ONNXIFIModelLoader, Weight};
 use crate::tensor::{Buffer, DType, Tensor};
 
 /// A serialized model and what goes with it.
@@ -98,30 +98,52 @@ impl AsRef<[u8]> for Copied {
 
 /// The contents of a model's file.
 pub struct ModelFile {
-    contents: Box<dyn AsRef<[u8]> + Send + Sync>,
+    contents: Bytes,
     options: LoadOptions,
 }
 
 impl ModelFile {
-    /// Maps a regular file and reads any other kind, such as a pipe.
+    /// Opens an ONNX file, or a folder with a Caffe2 model as `predict_net` and `init_net`, each `.pb` or `.pbtxt`.
     pub fn open(path: &Path) -> Result<Self> {
-        let read = || -> std::io::Result<Box<dyn AsRef<[u8]> + Send + Sync>> {
-            let mut file = File::open(path)?;
-            if file.metadata()?.is_file() {
-                // SAFETY: the mapping lasts only while the model loads, and the file must not change meanwhile.
-                return Ok(Box::new(unsafe { Mmap::map(&file) }?));
-            }
-            let mut contents = Vec::new();
-            file.read_to_end(&mut contents)?;
-            Ok(Box::new(contents))
-        };
-        let contents = read().map_err(|cause| error!(Io, "cannot read {}: {cause}", path.display()))?;
+        if path.is_dir() {
+            let find = |stem: &str| {
+                let mut names = ["pb", "pbtxt"].into_iter().map(|extension| path.join(stem).with_extension(extension));
+                names.find(|name| name.exists())
+            };
+            let missing = || error!(Io, "cannot read {}: it is a folder without a predict_net.pb", path.display());
+            return Self::open_caffe2(&find("predict_net").ok_or_else(missing)?, find("init_net").as_deref());
+        }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        Ok(Self { contents, options: LoadOptions { folder: Some(folder.to_owned()), ..LoadOptions::default() } })
+        let options = LoadOptions { folder: Some(folder.to_owned()), ..LoadOptions::default() };
+        Ok(Self { contents: read(path)?, options })
+    }
+
+    /// Opens a Caffe2 model, each net in binary or text form.
+    pub fn open_caffe2(predict_net: &Path, init_net: Option<&Path>) -> Result<Self> {
+        // A copy, since weights may point into it for longer than the file stays unchanged.
+        let init_net = init_net.map(|path| Buffer::copy_of(&read(path)?)).transpose()?;
+        let init_net = init_net.map(|copy| Bytes::from_owner(Copied(copy)));
+        let options = LoadOptions { dialect: Dialect::Caffe2, init_net, ..LoadOptions::default() };
+        Ok(Self { contents: read(predict_net)?, options })
     }
 
     /// The model, with external data in the file's folder.
     pub fn source(&self) -> ModelSource<'_> {
-        ModelSource { bytes: (*self.contents).as_ref(), weights: Vec::new(), options: self.options.clone() }
+        ModelSource { bytes: &self.contents, weights: Vec::new(), options: self.options.clone() }
     }
+}
+
+/// Maps a regular file and reads any other kind, such as a pipe.
+fn read(path: &Path) -> Result<Bytes> {
+    let read = || -> std::io::Result<Bytes> {
+        let mut file = File::open(path)?;
+        if file.metadata()?.is_file() {
+            // SAFETY: the mapping lasts only while the model loads, and the file must not change meanwhile.
+            return Ok(Bytes::from_owner(unsafe { Mmap::map(&file) }?));
+        }
+        let mut contents = Vec::new();
+        file.read_to_end(&mut contents)?;
+        Ok(contents.into())
+    };
+    read().map_err(|cause| error!(Io, "cannot read {}: {cause}", path.display()))
 }

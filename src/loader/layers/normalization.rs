@@ -61,20 +61,25 @@ pub struct Lrn {
 
 /// The channels lie along `axis`.
 pub fn lrn(b: &mut Builder, x: ValueId, axis: usize, lrn: Lrn) -> Result<ValueId> {
-    check!(lrn.size > 0, InvalidModel, "expected a size of at least 1, found 0")?;
     let last = b.rank(x).saturating_sub(1);
     // Convolutions around this layer keep their channels last, so the two moves cancel theirs.
     let x = b.move_axis(x, axis, last)?;
-    let dims: Dims = b.dims(x).to_vec();
+    let base = lrn_base(b, x, lrn)?;
+    let factor = b.with_scalar(Binary::Pow, base, -lrn.beta)?;
+    let y = b.mul(x, factor)?;
+    b.move_axis(y, last, axis)
+}
+
+/// What [`lrn`] raises to the power of `-beta`, for channels-last data.
+pub fn lrn_base(b: &mut Builder, x: ValueId, lrn: Lrn) -> Result<ValueId> {
+    check!(lrn.size > 0, InvalidModel, "expected a size of at least 1, found 0")?;
+    let (dims, last): (Dims, _) = (b.dims(x).to_vec(), super::axis(-1, b.rank(x))?);
     let squares = b.mul(x, x)?;
     let rows = b.reshape(squares, &[dims[..last].iter().product(), dims[last].clone(), Dim::ONE])?;
     let window =
         Window { pads: vec![(((lrn.size - 1) / 2).into(), (lrn.size / 2).into())], ..Window::plain(&[lrn.size]) };
     let means = b.apply(Pool { kind: PoolKind::AverageWithPads, window, ceil_mode: false }, &[rows])?;
-    let mut factor = b.reshape(means, &dims)?;
-    for (function, operand) in [(Binary::Mul, lrn.alpha), (Binary::Add, lrn.bias), (Binary::Pow, -lrn.beta)] {
-        factor = b.with_scalar(function, factor, operand)?;
-    }
-    let y = b.mul(x, factor)?;
-    b.move_axis(y, last, axis)
+    let means = b.reshape(means, &dims)?;
+    let scaled = b.with_scalar(Binary::Mul, means, lrn.alpha)?;
+    b.with_scalar(Binary::Add, scaled, lrn.bias)
 }

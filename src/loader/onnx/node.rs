@@ -39,6 +39,15 @@ impl<'a> Node<'a> {
         Self { frame, proto, opset, attributes, inputs_read: Cell::new(0), wanted, scope }
     }
 
+    pub fn op_type(&self) -> &'a str {
+        self.proto.op_type()
+    }
+
+    /// Every attribute, for a rule that hands them on.
+    pub fn all_attributes(&self) -> impl Iterator<Item = (&'a str, &'a AttributeProto)> {
+        self.attributes.iter().inspect(|(_, _, read)| read.set(true)).map(|&(name, value, _)| (name, value))
+    }
+
     /// The version of the operator's domain that the model imports.
     pub fn opset(&self) -> i64 {
         self.opset

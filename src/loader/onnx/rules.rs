@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use once_cell::sync::Lazy;
 
 use super::node::Node;
-use super::ops::FAMILIES;
+use super::ops::{CAFFE2, FAMILIES};
 use super::proto::OperatorSetIdProto;
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, ValueId};
-use crate::loader::OPSETS;
+use crate::loader::{OPSETS, caffe2};
 
 /// A node's results in order. The list may end after the last one that [`Node::wants`].
 pub type Outputs = Vec<ValueId>;
@@ -36,6 +36,9 @@ pub fn find(domain: &str, name: &str, version: i64) -> Option<&'static Rule> {
         }
         table
     });
+    if domain == caffe2::host_onnx::DOMAIN {
+        return caffe2::has_operator(name).then_some(&CAFFE2);
+    }
     let applicable = BY_NAME.get(name)?.iter().filter(|(home, rule)| *home == domain && rule.since <= version);
     applicable.map(|(_, rule)| *rule).max_by_key(|rule| rule.since)
 }

@@ -24,10 +24,12 @@ mod resize;
 mod sampling;
 mod sequence;
 mod signal;
+mod sparse;
 mod text;
 mod window;
 
 pub use ml::map_keys;
+pub use sparse::CAFFE2;
 
 use super::node::Node;
 use super::rules::{Outputs, Rule};
@@ -54,6 +56,7 @@ pub const FAMILIES: &[(&str, &[Rule])] = &[
     ("", recurrent::RULES),
     ("", sequence::RULES),
     ("", signal::RULES),
+    ("", sparse::RULES),
     ("", text::RULES),
     ("com.microsoft", text::MICROSOFT),
     ("", attention::RULES),

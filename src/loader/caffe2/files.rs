@@ -1,0 +1,187 @@
+//! A predict net, with the weights that an init net makes.
+//!
+//! A predict net names its inputs and says nothing more about them. Unless the caller declares them, they are taken
+//! to be float32, or the integers that the operators reading them need, and the graph is built when a run shows
+//! their shapes: once for all sizes of their first axes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::declared::{Declarations, Extent};
+use super::decode;
+use super::net::{Net, Workspace, distinct};
+use super::node::{Blob, Scaling};
+use super::proto::NetDef;
+use crate::error::{Context, ErrorKind, Result};
+use crate::ir::{Builder, Evaluation, Graph, NoRegions, Port, Quantization, Signature, ValueId};
+use crate::loader::{Guard, InputType, LoadOptions, Loaded, Model, Template, Weight};
+use crate::tensor::{Bindings, DType, Dim, Input, Tensor, TensorType, Type, Value};
+use crate::{check, error, opt};
+
+struct Predictor {
+    proto: NetDef,
+    weights: Vec<Weight>,
+    inputs: Vec<InputType>,
+    /// As far as it is known before a run.
+    signature: Signature,
+}
+
+pub fn load(model: Bytes, mut weights: Vec<Weight>, options: &LoadOptions) -> Result<Loaded> {
+    let mut proto = decode::binary_or_text(model)?;
+    if proto.external_output.is_empty() {
+        proto.external_output = proto.op.last().map(|op| op.output.clone()).unwrap_or_default();
+    }
+    check!(!proto.external_output.is_empty(), InvalidModel, "the net has no outputs")?;
+    let init = options.init_net.clone().map(decode::binary_or_text).transpose().within(|| "the init net")?;
+    let (init, net) = (init.unwrap_or_default(), Net::new(&proto.op, distinct(&proto.external_output))?);
+
+    let is_given = |name: &str| weights.iter().any(|weight| weight.name == name);
+    let given: std::collections::HashSet<&str> = weights.iter().map(|weight| weight.name.as_str()).collect();
+    let made = distinct(init.op.iter().flat_map(|op| &op.output));
+    let inputs = input_types(&proto, &net, &made.iter().chain(&given).copied().collect(), &options.inputs)?;
+    let is_input = |name: &str| inputs.iter().any(|input| input.name == name);
+    let wanted = made.into_iter().filter(|name| net.needs(name) && !given.contains(name) && !is_input(name));
+    let initialized = initialize(&init, wanted.collect()).within(|| "the init net")?;
+    if let Some(input) = inputs.iter().find(|input| is_given(&input.name)) {
+        return Err(error!(InvalidName, "{:?} is given both as an input and as a weight", input.name));
+    }
+    weights.extend(initialized);
+
+    let port = |name: &str, dtype| Port { has_rank: false, ..Port::new(name, TensorType { dtype, dims: Vec::new() }) };
+    let signature = Signature {
+        inputs: inputs.iter().map(|input| port(&input.name, input.dtype)).collect(),
+        outputs: net.outputs().iter().map(|name| port(name, DType::F32)).collect(),
+        ..Signature::default()
+    };
+    let predictor = Predictor { proto, weights, inputs, signature };
+    match predictor.inputs.iter().map(|input| input.shape.clone()).collect::<Option<Vec<_>>>() {
+        Some(shapes) => Ok(Loaded::Ready(Box::new(predictor.build(&shapes)?))),
+        None => Ok(Loaded::Template(Arc::new(predictor))),
+    }
+}
+
+/// The inputs in the net's order: what it reads and nothing `provides`, and what the caller declares.
+fn input_types(
+    proto: &NetDef,
+    net: &Net<'_>,
+    provided: &std::collections::HashSet<&str>,
+    declared: &[InputType],
+) -> Result<Vec<InputType>> {
+    let read = proto.op.iter().flat_map(|op| &op.input).chain(&proto.external_output);
+    let candidates = distinct(proto.external_input.iter().chain(read.filter(|name| net.needs(name))));
+    if let Some(InputType { name, .. }) = declared.iter().find(|input| !candidates.contains(&input.name.as_str())) {
+        return Err(error!(InvalidName, "the net has no input {name:?}"));
+    }
+    let by_caller = |name: &str| declared.iter().find(|input| input.name == name);
+    let is_input = |name: &&str| by_caller(name).is_some() || (net.needs(name) && !provided.contains(name));
+    let mut names: Vec<&str> = candidates.into_iter().filter(is_input).collect();
+    // Exporters fill the inputs with placeholders too. Caffe2's own predictor then feeds the first that is listed.
+    if names.is_empty() {
+        names.extend(proto.external_input.first().map(String::as_str).filter(|name| net.needs(name)));
+    }
+
+    let (in_net, integers) = (Declarations::of(proto, "input"), net.integer_inputs());
+    let input_type = |name: &str| {
+        if let Some(input) = by_caller(name) {
+            return Ok(input.clone());
+        }
+        let Some(blob) = in_net.get(name)? else {
+            return Ok(InputType::new(name, integers.get(name).copied().unwrap_or(DType::F32)));
+        };
+        let sizes = blob.shape.iter().zip(&blob.extents).map(|(&size, &kind)| (kind == Extent::Fixed).then_some(size));
+        let (shape, quantization) = (Some(sizes.collect()), blob.quantization.first().copied());
+        Ok(InputType { shape, quantization, ..InputType::new(name, blob.dtype) })
+    };
+    names.into_iter().map(input_type).collect()
+}
+
+/// Runs an init net once, as far as the blobs `names` need it.
+fn initialize(init: &NetDef, names: Vec<&str>) -> Result<Vec<Weight>> {
+    let (net, mut b) = (Net::new(&init.op, names)?, Builder::new());
+    let blobs = net.import(&mut b, Workspace::default())?;
+    let parts = |blob: &Blob| [Some(blob.value), blob.scaling.map(|s| s.scale), blob.scaling.map(|s| s.zero_point)];
+    let values: Vec<ValueId> = blobs.iter().flat_map(parts).flatten().collect();
+    let mut tensors = evaluate(&opt::lower(b.finish(&values), &|_, _| false)?)?.into_iter();
+    let mut next = || tensors.next().ok_or_else(|| error!(Internal, "the init net gave too few results"));
+    let mut weights = Vec::new();
+    for (name, blob) in net.outputs().iter().zip(blobs) {
+        let (tensor, mut quantization) = (next()?, Vec::new());
+        if blob.scaling.is_some() {
+            let pairs = next()?.floats()?.into_iter().zip(next()?.ints()?);
+            quantization
+                .extend(pairs.map(|(scale, zero)| Quantization { scale: scale as f32, zero_point: zero as i32 }));
+        }
+        weights.push(Weight { name: (*name).to_owned(), tensor, quantization });
+    }
+    Ok(weights)
+}
+
+/// The outputs of a graph without inputs. The builder has folded all but random and very large tensors.
+fn evaluate(graph: &Graph) -> Result<Vec<Tensor>> {
+    let constant = |value| Some((value, Value::from(graph.as_constant(value)?.clone())));
+    let (mut known, bindings): (HashMap<_, _>, _) =
+        (graph.values().filter_map(constant).collect(), &mut Bindings::default());
+    check!(graph.requirements().is_empty(), UnsupportedShape, "a weight's shape depends on computed data")?;
+    for node in graph.nodes() {
+        let inputs: Vec<Value> = node.inputs.iter().map(|input| known[input].clone()).collect();
+        let output_types: Vec<Type> = graph.types(&node.outputs).into_iter().cloned().collect();
+        let cx = Evaluation { inputs: &inputs, output_types: &output_types, bindings, regions: &NoRegions };
+        known.extend(node.outputs.iter().copied().zip(cx.apply(&*node.op).within(|| &node.origin)?));
+    }
+    graph.outputs().iter().map(|output| known[output].tensor().cloned()).collect()
+}
+
+impl Predictor {
+    /// `shapes` has one entry for each input, in which `None` is a size that each run chooses.
+    fn build(&self, shapes: &[Vec<Option<usize>>]) -> Result<Model> {
+        let (mut b, mut signature) = (Builder::new(), Signature::default());
+        let net = Net::new(&self.proto.op, distinct(&self.proto.external_output))?;
+        let mut workspace = Workspace::with_weights(&mut b, &self.weights)?;
+        for (input, shape) in self.inputs.iter().zip(shapes) {
+            let dims = shape.iter().map(|size| size.map_or_else(|| b.new_input_size().into(), Dim::from)).collect();
+            let port = Port::new(&input.name, TensorType { dtype: input.dtype, dims });
+            let value = b.input(port.ty.clone());
+            workspace.insert(&input.name, Blob::with_pairs(&mut b, value, input.quantization.as_slice())?);
+            signature.inputs.push(Port { quantization: input.quantization, ..port });
+        }
+        let blobs = net.import(&mut b, workspace)?;
+        for (&name, blob) in net.outputs().iter().zip(&blobs) {
+            let fixed = |Scaling { scale, zero_point }| {
+                let pair = b.as_scalar(scale).zip(b.as_scalar(zero_point));
+                let pair = pair.map(|(scale, zero)| Quantization { scale: scale as f32, zero_point: zero as i32 });
+                pair.ok_or_else(|| error!(UnsupportedDataType, "output {name:?} has no single, fixed scale"))
+            };
+            let quantization = blob.scaling.map(fixed).transpose()?;
+            signature.outputs.push(Port { quantization, ..Port::new(name, b.ty(blob.value).clone()) });
+        }
+        let outputs: Vec<ValueId> = blobs.iter().map(|blob| blob.value).collect();
+        Ok(Model { signature, graph: b.finish(&outputs) })
+    }
+}
+
+impl Template for Predictor {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn instantiate(&self, inputs: &[Input<'_>]) -> Result<(Model, Vec<Guard>)> {
+        self.signature.bind(inputs)?;
+        let found: Vec<&[usize]> = inputs.iter().filter_map(Input::layout).map(|(_, shape)| shape).collect();
+        let attempt = |rows_vary: bool| {
+            let (mut shapes, mut guards) = (Vec::new(), Vec::new());
+            for (index, (input, &shape)) in self.inputs.iter().zip(&found).enumerate() {
+                let size = |(axis, &size): (usize, &usize)| (axis > 0 || !rows_vary).then_some(size);
+                shapes.push(input.shape.clone().unwrap_or_else(|| shape.iter().enumerate().map(size).collect()));
+                let guard = if rows_vary { Guard::RowShape } else { Guard::Shape };
+                guards.extend(input.shape.is_none().then(|| guard(index, shape.into())));
+            }
+            Ok((self.build(&shapes)?, guards))
+        };
+        attempt(true).or_else(|error: error::Error| match error.kind() {
+            ErrorKind::UnsupportedShape => attempt(false),
+            _ => Err(error),
+        })
+    }
+}

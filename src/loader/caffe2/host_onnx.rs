@@ -1,0 +1,142 @@
+//! The Caffe2 host's ONNX, which is standard only in part.
+//!
+//! The host rewrites a few operators as ONNX nodes. It passes all others through with their Caffe2 arguments and
+//! meaning, under a name that may be ONNX's by chance, and those carry the attribute `net_pos`. They are moved to
+//! [`DOMAIN`], for the Caffe2 importers to read.
+
+use std::collections::HashSet;
+
+use crate::error::Result;
+use crate::loader::onnx::proto::tensor_shape_proto::dimension::Value as Size;
+use crate::loader::onnx::proto::type_proto::{Tensor as TensorInfo, Value as Kind};
+use crate::loader::onnx::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto};
+use crate::loader::{LoadOptions, Loaded, Weight, onnx};
+use crate::tensor::{DType, Dim, Tensor};
+use crate::{check, error};
+
+/// The domain under which PyTorch exports Caffe2's operators.
+pub const DOMAIN: &str = "org.pytorch._caffe2";
+
+/// Operators that keep `net_pos` although the host has translated their arguments.
+const TRANSLATED: &[&str] = &["Cast", "Reshape", "Slice"];
+/// The host's names for operators, and Caffe2's.
+const RENAMED_OPERATORS: &[(&str, &str)] = &[
+    ("BatchNormalization", "SpatialBN"),
+    ("Equal", "EQ"),
+    ("Greater", "GT"),
+    ("GlobalAveragePool", "AveragePool"),
+    ("GlobalMaxPool", "MaxPool"),
+    ("Unsqueeze", "ExpandDims"),
+];
+/// How the host begins the names of the values that it makes up.
+const GENERATED: &str = "OC2_DUMMY";
+
+/// The graph's inputs are declared at their largest, so their first axes become symbolic wherever the graph allows.
+pub fn load(mut model: ModelProto, mut weights: Vec<Weight>, options: &LoadOptions) -> Result<Loaded> {
+    translate(&mut model);
+    let mut flexible = model.clone();
+    if let Some(graph) = &mut flexible.graph {
+        free_batches(graph, &mut weights)?;
+    }
+    match onnx::load(flexible, weights.clone(), options) {
+        Ok(ready @ Loaded::Ready(_)) => Ok(ready),
+        _ => onnx::load(model, weights, options),
+    }
+}
+
+/// Loads a query, in which weights look like inputs, and checks the outputs that the host would allocate.
+pub fn load_query(mut model: ModelProto, options: &LoadOptions) -> Result<Loaded> {
+    let is_from_host = model.producer_name() == "caffe2";
+    let declared = model.graph.iter().flat_map(|graph| &graph.output).filter(|_| is_from_host).cloned();
+    let declared: Vec<ValueInfoProto> = declared.collect();
+    translate(&mut model);
+    let loaded = onnx::load(model, Vec::new(), options)?;
+    for (index, mut output) in declared.into_iter().enumerate() {
+        let name = output.name().to_owned();
+        let unknown = || error!(UnsupportedShape, "the host cannot tell the shape of {name:?} before a run");
+        let (Loaded::Ready(model), Some(info)) = (&loaded, tensor_info(&mut output)) else { return Err(unknown()) };
+        let dtype = DType::from_code(info.elem_type().into()).map_err(|_| unknown())?;
+        let size = |size: &Option<Size>| if let Some(Size::DimValue(size)) = size { Some(*size) } else { None };
+        let shape: Vec<Option<i64>> =
+            info.shape.iter().flat_map(|shape| &shape.dim).map(|dim| size(&dim.value)).collect();
+        let found = &model.signature.outputs[index].ty;
+        let agrees = |(dim, &size): (&Dim, &Option<i64>)| dim.as_fixed().is_none() || dim.as_fixed() == size;
+        let fits = shape.len() == found.dims().len() && found.dims().iter().zip(&shape).all(agrees);
+        let shape: Vec<i64> = shape.into_iter().flatten().collect();
+        check!(
+            fits && dtype == found.dtype(),
+            MismatchingShape,
+            "the host expects {name:?} to be {dtype}{shape:?}, and it is {found}"
+        )?;
+    }
+    Ok(loaded)
+}
+
+fn tensor_info(value: &mut ValueInfoProto) -> Option<&mut TensorInfo> {
+    if let Kind::TensorType(info) = value.r#type.as_mut()?.value.as_mut()? { Some(info) } else { None }
+}
+
+fn translate(model: &mut ModelProto) {
+    let Some(graph) = &mut model.graph else { return };
+    graph.node.iter_mut().for_each(restore_caffe2_operator);
+    // The host claims opset 7, and gives Upsample its scales as opset 9 does.
+    if graph.node.iter().any(|node| node.op_type() == "Upsample" && node.input.len() == 2) {
+        for import in model.opset_import.iter_mut().filter(|import| import.domain().is_empty() && import.version() == 7)
+        {
+            import.version = Some(9);
+        }
+    }
+}
+
+fn restore_caffe2_operator(node: &mut NodeProto) {
+    let Some(position) = node.attribute.iter().position(|attribute| attribute.name() == "net_pos") else { return };
+    node.attribute.remove(position);
+    let given = node.op_type().to_owned();
+    if TRANSLATED.contains(&given.as_str()) {
+        return;
+    }
+    let name = RENAMED_OPERATORS.iter().find(|(onnx, _)| *onnx == given).map_or(given.as_str(), |(_, caffe2)| caffe2);
+    for attribute in &mut node.attribute {
+        let restored = match (name, attribute.name()) {
+            (_, "kernel_shape") => "kernels",
+            ("ConvTranspose", "output_padding") => "adjs",
+            ("Transpose", "perm") => "axes",
+            ("Squeeze" | "ExpandDims", "axes") => "dims",
+            _ => continue,
+        };
+        attribute.name = Some(restored.to_owned());
+    }
+    let find = |name: &str| node.attribute.iter().find(|attribute| attribute.name() == name);
+    let legacy_pad = find("auto_pad").map(|scheme| if scheme.s() == b"VALID" { 1 } else { 2 });
+    // The host adds `axis = 1` to a Concat that names none, even if its order says otherwise.
+    if name == "Concat" && find("order").is_some() {
+        node.attribute.retain(|attribute| attribute.name() != "axis");
+    }
+    let added = [("legacy_pad", legacy_pad), ("global_pooling", given.starts_with("Global").then_some(1))];
+    node.attribute.extend(added.into_iter().filter_map(|(name, value)| {
+        Some(AttributeProto { name: Some(name.to_owned()), i: Some(value?), ..AttributeProto::default() })
+    }));
+    (node.domain, node.op_type) = (Some(DOMAIN.to_owned()), Some(name.to_owned()));
+}
+
+/// Opens the first axis of each input, and of each shape into which the host has written the largest batch.
+fn free_batches(graph: &mut GraphProto, weights: &mut [Weight]) -> Result<()> {
+    for info in graph.input.iter_mut().filter_map(tensor_info) {
+        let first = info.shape.as_mut().and_then(|shape| shape.dim.first_mut());
+        if let Some(first) = first.filter(|first| matches!(first.value, Some(Size::DimValue(_)))) {
+            first.value = None;
+        }
+    }
+    let reshapes = graph.node.iter().filter(|node| node.op_type() == "Reshape");
+    let targets: HashSet<&String> = reshapes.filter_map(|node| node.input.get(1)).collect();
+    for Weight { name, tensor, .. } in weights {
+        if name.starts_with(GENERATED) && targets.contains(name) && tensor.dtype() == DType::I64 {
+            let mut sizes = tensor.ints()?;
+            if !sizes.is_empty() && sizes.iter().all(|&size| size > 0) {
+                sizes[0] = -1;
+                *tensor = Tensor::from_slice(tensor.shape(), &sizes)?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! The Caffe2 loader.
+//!
+//! Each Caffe2 operator is a [`Rule`](ops::Rule): a function that reads one [`Node`](node::Node) and builds core
+//! operators. Nets come in three ways, which differ only in how they tell their inputs and weights:
+//!
+//! | Module | Net | Inputs | Weights |
+//! | --- | --- | --- | --- |
+//! | [`host`] | a `NetDef` from the Caffe2 host | declared at their largest in the net's arguments | descriptors |
+//! | [`host_onnx`] | the same host's loose ONNX | declared at their largest | descriptors |
+//! | [`files`] | a predict net | as the caller or a run tells | an init net |
+
+mod declared;
+mod decode;
+pub(super) mod files;
+pub(super) mod host;
+pub(super) mod host_onnx;
+mod net;
+mod node;
+mod ops;
+pub(super) mod proto;
+
+pub(super) use net::import_foreign;
+
+/// Whether an operator of this type has an importer.
+pub(super) fn has_operator(name: &str) -> bool {
+    ops::find(name).is_some()
+}
+
+/// The types of all operators that have importers, in alphabetical order.
+pub fn operator_names() -> Vec<&'static str> {
+    let mut names: Vec<_> = ops::all().map(|rule| rule.name).collect();
+    names.sort_unstable();
+    names
+}
+
+/// No net needs more axes, and the bound keeps work on axes cheap.
+const MAX_RANK: usize = 64;
