@@ -32,10 +32,7 @@ pub fn load(model: Bytes, weights: &[Weight]) -> Result<Model> {
     let proto = decode::binary(model)?;
     // The host drops whatever it hands over, so an operator is not to be passed over for having no result.
     check_operators(proto.op.iter())?;
-    if let Some(op) = proto.op.iter().find(|op| op.r#type() == ops::PACKED_FC) {
-        let reason = "the host describes packed and unpacked weights alike";
-        return Err(error!(UnsupportedOperator, "{}: {reason}", describe(op)));
-    }
+    proto.op.iter().try_for_each(|op| refuse_packed_weights(op.r#type()).within(|| describe(op)))?;
     check!(!proto.external_output.is_empty(), InvalidModel, "the net has no outputs")?;
     let net = Net::new(&proto.op, distinct(&proto.external_output))?;
     // A size that is fixed in one operator's query may be symbolic in the whole net, and the answer was a promise.
@@ -43,6 +40,11 @@ pub fn load(model: Bytes, weights: &[Weight]) -> Result<Model> {
         Err(error) if error.kind() == ErrorKind::UnsupportedShape => build(&proto, &net, weights, false).or(Err(error)),
         built => built,
     }
+}
+
+pub(super) fn refuse_packed_weights(op_type: &str) -> Result<()> {
+    let reason = "the host describes its packed and unpacked weights alike";
+    check!(op_type != ops::PACKED_FC, UnsupportedOperator, "{op_type} is not supported, since {reason}")
 }
 
 /// The inputs that are no weights, or whose values a query leaves out.

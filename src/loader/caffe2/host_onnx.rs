@@ -6,6 +6,7 @@
 
 use std::collections::HashSet;
 
+use super::host::refuse_packed_weights;
 use crate::error::Result;
 use crate::loader::onnx::proto::tensor_shape_proto::dimension::Value as Size;
 use crate::loader::onnx::proto::type_proto::{Tensor as TensorInfo, Value as Kind};
@@ -33,7 +34,7 @@ const GENERATED: &str = "OC2_DUMMY";
 
 /// The graph's inputs are declared at their largest, so their first axes become symbolic wherever the graph allows.
 pub fn load(mut model: ModelProto, mut weights: Vec<Weight>, options: &LoadOptions) -> Result<Loaded> {
-    translate(&mut model);
+    translate(&mut model)?;
     let mut flexible = model.clone();
     if let Some(graph) = &mut flexible.graph {
         free_batches(graph, &mut weights)?;
@@ -49,7 +50,7 @@ pub fn load_query(mut model: ModelProto, options: &LoadOptions) -> Result<Loaded
     let is_from_host = model.producer_name() == "caffe2";
     let declared = model.graph.iter().flat_map(|graph| &graph.output).filter(|_| is_from_host).cloned();
     let declared: Vec<ValueInfoProto> = declared.collect();
-    translate(&mut model);
+    translate(&mut model)?;
     let loaded = onnx::load(model, Vec::new(), options)?;
     for (index, mut output) in declared.into_iter().enumerate() {
         let name = output.name().to_owned();
@@ -76,8 +77,9 @@ fn tensor_info(value: &mut ValueInfoProto) -> Option<&mut TensorInfo> {
     if let Kind::TensorType(info) = value.r#type.as_mut()?.value.as_mut()? { Some(info) } else { None }
 }
 
-fn translate(model: &mut ModelProto) {
-    let Some(graph) = &mut model.graph else { return };
+fn translate(model: &mut ModelProto) -> Result<()> {
+    let Some(graph) = &mut model.graph else { return Ok(()) };
+    graph.node.iter().try_for_each(|node| refuse_packed_weights(node.op_type()))?;
     graph.node.iter_mut().for_each(restore_caffe2_operator);
     // The host claims opset 7, and gives Upsample its scales as opset 9 does.
     if graph.node.iter().any(|node| node.op_type() == "Upsample" && node.input.len() == 2) {
@@ -86,6 +88,7 @@ fn translate(model: &mut ModelProto) {
             import.version = Some(9);
         }
     }
+    Ok(())
 }
 
 fn restore_caffe2_operator(node: &mut NodeProto) {
@@ -108,11 +111,14 @@ fn restore_caffe2_operator(node: &mut NodeProto) {
     }
     let find = |name: &str| node.attribute.iter().find(|attribute| attribute.name() == name);
     let legacy_pad = find("auto_pad").map(|scheme| if scheme.s() == b"VALID" { 1 } else { 2 });
+    // The host drops `is_test = 1`, and keeps any other value.
+    let is_test = (find("is_test").is_none() && (name == "Dropout" || node.output.len() == 1)).then_some(1);
     // The host adds `axis = 1` to a Concat that names none, even if its order says otherwise.
     if name == "Concat" && find("order").is_some() {
         node.attribute.retain(|attribute| attribute.name() != "axis");
     }
-    let added = [("legacy_pad", legacy_pad), ("global_pooling", given.starts_with("Global").then_some(1))];
+    let global_pooling = given.starts_with("Global").then_some(1);
+    let added = [("legacy_pad", legacy_pad), ("global_pooling", global_pooling), ("is_test", is_test)];
     node.attribute.extend(added.into_iter().filter_map(|(name, value)| {
         Some(AttributeProto { name: Some(name.to_owned()), i: Some(value?), ..AttributeProto::default() })
     }));
