@@ -10,12 +10,14 @@
 //! ```
 
 mod device_kind;
+mod host_handle;
 mod logging;
 #[cfg(test)]
 mod tests;
 mod value;
 
 pub use device_kind::DeviceKind;
+pub use host_handle::HostHandle;
 pub use log::LevelFilter;
 pub use logging::set_log_level;
 use value::OptionValue;
@@ -29,11 +31,13 @@ macro_rules! options {
         #[derive(Clone, Debug, PartialEq)]
         pub struct Options {
             $($(#[doc = $help])+ pub $name: $type,)+
+            /// The host's CUDA stream or OpenCL context, which has no text form.
+            pub host_handle: Option<HostHandle>,
         }
 
         impl Default for Options {
             fn default() -> Self {
-                Self { $($name: $default,)+ }
+                Self { $($name: $default,)+ host_handle: None }
             }
         }
 
@@ -73,6 +77,8 @@ options! {
     max_queue_size: usize = 1000;
     /// Compiled variants kept of a model that can only be built once the ranks or values of some inputs are known.
     max_specializations: usize = 16, in 1..=65536;
+    /// The first GPU to use, counted among those of the chosen kind.
+    device_id: usize = 0;
     /// A folder with NVRTC, cuBLASLt and cuDNN, or with their pip wheels, that is searched before the usual places.
     cuda_library_folder: String = String::new();
     /// How much is logged to standard error.

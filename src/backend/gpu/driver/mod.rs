@@ -3,6 +3,7 @@
 #![allow(unsafe_code, reason = "calls into the vendors' libraries")]
 
 mod cuda;
+mod discovery;
 mod fork;
 mod library;
 mod opencl;
@@ -13,45 +14,15 @@ use std::any::Any;
 use std::sync::Arc;
 
 pub use cuda::{add_library_folder, compile_cuda};
+pub use discovery::{Identity, gpus, identify, list, open, open_chosen, open_first};
 pub use library::{Axis, Convolution, FusedAttention, Precision, Problem, Product, Routine};
 
 use crate::error::Result;
-use crate::options::DeviceKind;
+pub use crate::options::HostHandle;
 use crate::tensor::DeviceMemory;
 
 /// The name of the one kernel in each generated source.
 pub const ENTRY: &str = "run";
-
-/// The devices of a kind in the order of their ordinals, GPUs first. Empty if there is no driver.
-pub fn list(kind: DeviceKind) -> Vec<DeviceInfo> {
-    let found = match kind {
-        DeviceKind::OpenCl => opencl::list(),
-        DeviceKind::Cuda => cuda::list(),
-        DeviceKind::Cpu | DeviceKind::Interpreter => Ok(Vec::new()),
-    };
-    found.inspect_err(|error| log::debug!("{error}")).unwrap_or_default()
-}
-
-/// Opens the device at `ordinal` in [`list`], on the host's CUDA stream or in its OpenCL context if one is given.
-pub fn open(kind: DeviceKind, ordinal: usize, host: Option<HostHandle>) -> Result<Arc<dyn Driver>> {
-    match kind {
-        DeviceKind::OpenCl => opencl::open(ordinal, host),
-        DeviceKind::Cuda => cuda::open(ordinal, host),
-        DeviceKind::Cpu | DeviceKind::Interpreter => Err(crate::error!(DeviceUnavailable, "found no {kind} device")),
-    }
-}
-
-/// A host's `CUstream` or `cl_context`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct HostHandle(u64);
-
-impl HostHandle {
-    /// # Safety
-    /// `handle` is of the kind of device that it will be used with, and stays valid while the driver is open.
-    pub unsafe fn new(handle: u64) -> Self {
-        Self(handle)
-    }
-}
 
 /// A driver's own object behind one of this module's traits.
 fn own<T: Any>(object: &dyn Any) -> Result<&T> {
@@ -163,6 +134,21 @@ pub trait Driver: Send + Sync {
     /// the workspace at one of 256, and the result must overlap no other.
     fn routine(&self, _problem: &Problem) -> Option<Arc<dyn Routine>> {
         None
+    }
+}
+
+/// Single copies, outside any run. Each follows the host's stream and has ended when it returns.
+impl dyn Driver {
+    pub fn read(&self, memory: DeviceMemory, into: &mut [u8]) -> Result<()> {
+        let (from, mut queue) = (self.locate(memory, into.len())?, self.new_queue()?);
+        queue.follow_host()?;
+        queue.download(from, &mut [(0, into)])
+    }
+
+    pub fn write(&self, memory: DeviceMemory, bytes: &[u8]) -> Result<()> {
+        let (to, mut queue) = (self.locate(memory, bytes.len())?, self.new_queue()?);
+        queue.follow_host()?;
+        queue.upload(to, &[(0, bytes)]).and(queue.finish())
     }
 }
 

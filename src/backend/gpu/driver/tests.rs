@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::error::ErrorKind;
-use crate::options::Options;
+use crate::options::{DeviceKind, Options};
 
 pub(super) fn kind() -> DeviceKind {
     let name = std::env::var("GLOW_TEST_GPU").unwrap_or_else(|_| "OpenCL".to_owned());

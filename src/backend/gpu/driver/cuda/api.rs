@@ -13,6 +13,9 @@ use crate::{check, error};
 pub(super) const DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: i32 = 1;
 pub(super) const DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: i32 = 8;
 pub(super) const DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: i32 = 16;
+pub(super) const DEVICE_ATTRIBUTE_PCI_BUS_ID: i32 = 33;
+pub(super) const DEVICE_ATTRIBUTE_PCI_DEVICE_ID: i32 = 34;
+pub(super) const DEVICE_ATTRIBUTE_PCI_DOMAIN_ID: i32 = 50;
 pub(super) const DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: i32 = 75;
 pub(super) const DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: i32 = 76;
 pub(super) const POINTER_ATTRIBUTE_MEMORY_TYPE: i32 = 2;
@@ -57,7 +60,6 @@ functions! {
         cuDeviceGetAttribute(value: *mut i32, attribute: i32, device: i32);
         cuDeviceTotalMem_v2(bytes: *mut usize, device: i32);
         cuDevicePrimaryCtxRetain(context: *mut Raw, device: i32);
-        cuDevicePrimaryCtxRelease_v2(device: i32);
         cuCtxGetCurrent(context: *mut Raw);
         cuCtxGetDevice(device: *mut i32);
         cuCtxPushCurrent_v2(context: Raw);

@@ -11,8 +11,6 @@ use crate::error::Result;
 pub(super) struct Context {
     pub api: &'static Api,
     raw: Raw,
-    /// The device, if this holds a reference to its primary context.
-    retained: Option<i32>,
 }
 
 /// Keeps a context current on this thread, and then puts back the one that was.
@@ -22,11 +20,12 @@ pub(super) struct Current {
 }
 
 impl Context {
-    /// The context that the CUDA runtime uses too, so that memory is shared with frameworks.
+    /// The context that the CUDA runtime uses too, so that memory is shared with frameworks. Like the runtime, we
+    /// never release it: making it again takes hundreds of milliseconds.
     pub fn primary(api: &'static Api, device: i32) -> Result<Self> {
         // SAFETY: the pointer is to a local.
         let raw = written(|context| unsafe { api.cuDevicePrimaryCtxRetain(context, device) })?;
-        Ok(Self { api, raw, retained: Some(device) })
+        Ok(Self { api, raw })
     }
 
     /// # Safety
@@ -34,7 +33,7 @@ impl Context {
     pub unsafe fn of_stream(api: &'static Api, stream: Raw, device: i32) -> Result<Self> {
         // SAFETY: the caller's promise.
         let raw = written(|context| unsafe { api.cuStreamGetCtx(stream, context) })?;
-        let context = Self { api, raw, retained: None };
+        let context = Self { api, raw };
         let _current = context.enter()?;
         // SAFETY: the pointer is to a local.
         let found = written(|found| unsafe { api.cuCtxGetDevice(found) })?;
@@ -97,15 +96,6 @@ impl Context {
     pub fn new_event(self: &Arc<Self>, flags: u32) -> Result<Object> {
         // SAFETY: the two functions are a pair.
         unsafe { self.create(self.api.cuEventDestroy_v2, |event| self.api.cuEventCreate(event, flags)) }
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        if let Some(device) = self.retained.filter(|_| OWNER.is_here()) {
-            // SAFETY: this is the reference that `primary` took.
-            let _ = unsafe { self.api.cuDevicePrimaryCtxRelease_v2(device) };
-        }
     }
 }
 

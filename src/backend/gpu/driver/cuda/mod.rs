@@ -28,7 +28,9 @@ use queue::Stream;
 use routines::Libraries;
 
 use super::fork::Owner;
-use super::{Allocation, DeviceInfo, Dialect, Driver, Function, HostHandle, Location, Problem, Queue, Routine};
+use super::{
+    Allocation, DeviceInfo, Dialect, Driver, Function, HostHandle, Identity, Location, Problem, Queue, Routine,
+};
 use crate::error::{Context as _, Result};
 use crate::options::DeviceKind;
 use crate::tensor::DeviceMemory;
@@ -49,13 +51,17 @@ pub(super) fn list() -> Result<Vec<DeviceInfo>> {
     (0..device_count(api)?).map(|ordinal| Ok(Device::describe(api, ordinal)?.info)).collect()
 }
 
+pub(super) fn identify(ordinal: usize) -> Result<Identity> {
+    Ok(Device::describe(Api::get()?, ordinal)?.identity)
+}
+
 pub(super) fn open(ordinal: usize, host: Option<HostHandle>) -> Result<Arc<dyn Driver>> {
     let api = Api::get()?;
     let count = device_count(api)?;
     check!(ordinal < count, DeviceUnavailable, "expected a CUDA device below {count}, found {ordinal}")?;
     let device = Device::describe(api, ordinal)?;
     let nvrtc = Nvrtc::get(&device.majors)?;
-    let host_stream = host.map_or(0, |host| host.0 as Raw).max(api::STREAM_LEGACY);
+    let host_stream = host.map_or(0, |host| host.raw() as Raw).max(api::STREAM_LEGACY);
     let context = Arc::new(match host_stream {
         api::STREAM_LEGACY => Context::primary(api, device.raw)?,
         api::STREAM_PER_THREAD => return Err(error!(InvalidOption, "runs cannot follow a per-thread CUDA stream")),
@@ -79,6 +85,7 @@ struct Device {
     architecture: u32,
     /// Those of [`MAJORS`] that the driver and the device can run.
     majors: Vec<i32>,
+    identity: Identity,
     info: DeviceInfo,
 }
 
@@ -109,10 +116,15 @@ impl Device {
             local_memory_bytes: get(api::DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?,
             has_f64: true,
         };
+        let identity = Identity::Cuda {
+            pci_domain: get(api::DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)? as u64,
+            pci_bus: get(api::DEVICE_ATTRIBUTE_PCI_BUS_ID)? as u64,
+            pci_device: get(api::DEVICE_ATTRIBUTE_PCI_DEVICE_ID)? as u64,
+        };
         // CUDA 13 dropped the devices before Turing.
         let newest = if architecture < 75 { 12 } else { version / 1000 };
         let majors = MAJORS.into_iter().filter(|&major| major <= newest).collect();
-        Ok(Self { raw, ordinal, architecture: architecture as u32, majors, info })
+        Ok(Self { raw, ordinal, architecture: architecture as u32, majors, identity, info })
     }
 }
 

@@ -12,6 +12,7 @@ use crate::error::Result;
 pub(super) struct Found {
     /// A `cl_device_id`, which needs no release.
     pub id: usize,
+    pub platform: usize,
     pub info: DeviceInfo,
     pub rounds_division: bool,
 }
@@ -60,5 +61,5 @@ fn describe(id: cl_device_id) -> Result<Found> {
         has_f64: text(CL_DEVICE_EXTENSIONS)?.split(' ').any(|extension| extension == "cl_khr_fp64"),
     };
     let rounds_division = get(CL_DEVICE_SINGLE_FP_CONFIG)?.to_ulong() & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0;
-    Ok(Found { id: id as usize, info, rounds_division })
+    Ok(Found { id: id as usize, platform: get(CL_DEVICE_PLATFORM)?.to_ptr() as usize, info, rounds_division })
 }

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use queue::CommandQueue;
 
 use super::fork::Owner;
-use super::{Allocation, DeviceInfo, Driver, ENTRY, Function, HostHandle, Location, Queue};
+use super::{Allocation, DeviceInfo, Driver, ENTRY, Function, HostHandle, Identity, Location, Queue};
 use crate::error::{Context, Result};
 use crate::options::DeviceKind;
 use crate::tensor::DeviceMemory;
@@ -30,12 +30,21 @@ pub(super) fn list() -> Result<Vec<DeviceInfo>> {
     Ok(devices::find()?.into_iter().map(|device| device.info).collect())
 }
 
-pub(super) fn open(ordinal: usize, host: Option<HostHandle>) -> Result<Arc<dyn Driver>> {
+pub(super) fn identify(ordinal: usize) -> Result<Identity> {
+    let device = device_at(ordinal)?;
+    Ok(Identity::OpenCl { platform: device.platform as u64, device: device.id as u64 })
+}
+
+fn device_at(ordinal: usize) -> Result<Found> {
     let mut found = devices::find()?;
     let count = found.len();
     check!(count > 0, DeviceUnavailable, "found no OpenCL device")?;
     check!(ordinal < count, DeviceUnavailable, "expected an OpenCL device below {count}, found {ordinal}")?;
-    let device = found.swap_remove(ordinal);
+    Ok(found.swap_remove(ordinal))
+}
+
+pub(super) fn open(ordinal: usize, host: Option<HostHandle>) -> Result<Arc<dyn Driver>> {
+    let device = device_at(ordinal)?;
     let context = match host {
         Some(host) => share_context(host, &device)?,
         None => {
@@ -49,7 +58,7 @@ pub(super) fn open(ordinal: usize, host: Option<HostHandle>) -> Result<Arc<dyn D
 }
 
 fn share_context(host: HostHandle, device: &Found) -> Result<Handle> {
-    let raw = host.0 as _;
+    let raw = host.raw() as _;
     let members = context::get_context_info(raw, context::CL_CONTEXT_DEVICES).map(|ids| ids.to_vec_intptr());
     let holds_device = members.is_ok_and(|ids| ids.contains(&(device.id as isize)));
     check!(holds_device, InvalidOption, "the host's OpenCL context does not hold {}", device.info.name)?;
