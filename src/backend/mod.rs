@@ -13,14 +13,16 @@ use std::time::{Duration, Instant};
 use crate::error::Result;
 use crate::ir::{Graph, Node};
 use crate::options::{DeviceKind, Options};
-use crate::tensor::{Bindings, Dim, Input, Output};
+use crate::tensor::{Bindings, DeviceTensor, Dim, Input, Output, Tensor, TensorView};
 
 /// Opens a device of this kind.
-pub fn open(kind: DeviceKind, _options: &Options) -> Result<Arc<dyn Backend>> {
+pub fn open(kind: DeviceKind, options: &Options) -> Result<Arc<dyn Backend>> {
     match kind {
         DeviceKind::Cpu => Ok(Arc::new(cpu::Cpu)),
         DeviceKind::Interpreter => Ok(Arc::new(interpreter::Interpreter)),
-        DeviceKind::OpenCl | DeviceKind::Cuda => Err(crate::error!(DeviceUnavailable, "no {kind} device was found")),
+        DeviceKind::OpenCl | DeviceKind::Cuda => {
+            Ok(Arc::new(gpu::Gpu::new(gpu::driver::open(kind, options.device_id, None)?, options)))
+        }
     }
 }
 
@@ -33,6 +35,16 @@ pub trait Backend: Send + Sync {
 
     /// Optimizes the graph and packs its weights. The result holds nothing of the model's bytes.
     fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>>;
+
+    /// Copies a caller's tensor from this device to the host.
+    fn download(&self, tensor: DeviceTensor<'_>) -> Result<Tensor> {
+        Input::Device(tensor).view()?.to_tensor()
+    }
+
+    /// Copies `view` into a caller's tensor of the same type and shape on this device.
+    fn upload(&self, view: TensorView<'_>, tensor: DeviceTensor<'_>) -> Result<()> {
+        Output::Device(tensor).store_view(view)
+    }
 }
 
 /// A compiled graph.

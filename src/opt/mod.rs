@@ -25,7 +25,7 @@ pub use rewriter::{Rewriter, Rule, rewrite};
 pub use widen::widen_half_floats;
 
 use crate::error::Result;
-use crate::ir::Graph;
+use crate::ir::{Graph, Node};
 
 /// Each entry is one pass. Rules that ask how often a value is used get their own, since the counts are those of
 /// the graph before the pass.
@@ -49,6 +49,13 @@ const PIPELINE: &[&[&[Rule]]] = &[
     // Whatever is still elementwise makes one pass over memory.
     &[chains::RULES],
 ];
+
+/// Optimizes for a device that computes in float32 and has a kernel for the nodes that `has_kernel` accepts.
+pub fn for_device(graph: Graph, has_kernel: &dyn Fn(&Graph, &Node) -> bool) -> Result<Graph> {
+    // Lowered before optimizing, so that the pieces fuse, and after, for fusions that have no kernel here.
+    let graph = lower(widen_half_floats(graph)?, has_kernel)?;
+    lower(optimize(widen_half_floats(graph)?)?, has_kernel)
+}
 
 /// Runs the whole pipeline. The result may hold composites that a backend has to [`lower`].
 pub fn optimize(mut graph: Graph) -> Result<Graph> {

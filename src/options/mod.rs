@@ -9,6 +9,7 @@
 //! # Ok::<(), onnxifi::options::OptionError>(())
 //! ```
 
+mod choices;
 mod device_kind;
 mod host_handle;
 mod logging;
@@ -16,6 +17,7 @@ mod logging;
 mod tests;
 mod value;
 
+pub use choices::{HalfFormat, KernelChoice};
 pub use device_kind::DeviceKind;
 pub use host_handle::HostHandle;
 pub use log::LevelFilter;
@@ -71,6 +73,19 @@ options! {
     cpu_memory: u64 = 0;
     /// KiB of weights that each `Interpreter` device may hold. 0 means the machine's memory.
     interpreter_memory: u64 = 0;
+    /// KiB of weights and intermediate results that each GPU may hold. 0 means all its memory.
+    gpu_memory: u64 = 0;
+    /// How a GPU picks a kernel for each product, convolution and attention: by estimated cost, by timing them all
+    /// on each new shape, only among the generated ones, or the vendor's library wherever that applies.
+    gpu_kernels: KernelChoice = KernelChoice::Estimated;
+    /// The folder for compiled GPU kernels, or `off`. Empty means `glow-onnxifi/kernels` in the user's cache folder.
+    kernel_cache: String = String::new();
+    /// Lets `CUDA` round the operands of products and convolutions to TF32, for the tensor cores.
+    allow_tf32: bool = false;
+    /// Lets products, convolutions and attention work on 16-bit operands. Sums, inputs and outputs stay float32.
+    convert_to_fp16 or "global_fp16": bool = false;
+    /// The type that `convert_to_fp16` uses.
+    fp16_format: HalfFormat = HalfFormat::Float16;
     /// Requests that compute at the same time. 0 means one per thread or per device, whichever is more.
     max_active_requests: usize = 0, in 0..=1024;
     /// Requests that may wait for their turn. One more is refused at once.

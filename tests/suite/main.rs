@@ -1,6 +1,7 @@
 //! The tests that use the library from outside. They share one binary, since each binary costs a link.
 
 mod generated;
+mod gpu;
 mod optimizer;
 mod random_graphs;
 mod session;

@@ -21,10 +21,7 @@ pub struct Cpu;
 
 impl Backend for Cpu {
     fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>> {
-        let has_kernel = |graph: &Graph, node: &_| bind::find(graph, node).is_some();
-        // Lowered before optimizing, so that the pieces fuse, and after, for fusions that have no kernel here.
-        let graph = opt::lower(opt::widen_half_floats(graph)?, &has_kernel)?;
-        let graph = opt::lower(opt::optimize(opt::widen_half_floats(graph)?)?, &has_kernel)?;
+        let graph = opt::for_device(graph, &|graph, node| bind::find(graph, node).is_some())?;
         Ok(Box::new(Program::compile(&graph, &kernel::Packings::default())?))
     }
 }

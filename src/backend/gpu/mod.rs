@@ -1,3 +1,64 @@
-//! The `CUDA` and `OpenCL` devices.
+//! The `CUDA` and `OpenCL` devices: one backend over two thin [`driver`]s.
+//!
+//! Compiling a graph generates kernels for each node and uploads its weights. A run with new sizes *encodes* the
+//! graph into a list of commands; later runs with those sizes upload, replay that list and download.
 
+mod cache;
+mod choice;
+mod device;
 pub mod driver;
+mod encode;
+mod fault;
+mod generate;
+mod program;
+mod run;
+mod weights;
+
+use std::sync::Arc;
+
+use device::Device;
+use driver::Driver;
+use program::Program;
+
+use super::{Backend, Executable};
+use crate::error::Result;
+use crate::ir::{Graph, Node};
+use crate::options::Options;
+use crate::tensor::{DeviceTensor, Tensor, TensorView};
+use crate::{opt, plan};
+
+/// One GPU.
+pub struct Gpu(Arc<Device>);
+
+impl Gpu {
+    pub fn new(driver: Arc<dyn Driver>, options: &Options) -> Self {
+        Self(Arc::new(Device::new(driver, options)))
+    }
+}
+
+impl Backend for Gpu {
+    fn supports(&self, graph: &Graph, node: &Node) -> bool {
+        let is_free = plan::is_alias(node) && graph.dtype(node.output()).size() > 0;
+        is_free || generate::recipes(graph, node, &self.0.target).is_some()
+    }
+
+    fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>> {
+        let graph = opt::for_device(graph, &|graph, node| self.supports(graph, node))?;
+        Ok(Box::new(Program::compile(&graph, self.0.clone())?))
+    }
+
+    fn download(&self, tensor: DeviceTensor<'_>) -> Result<Tensor> {
+        Tensor::build(tensor.dtype, tensor.shape, |mut copy| {
+            let (from, mut queue) = (self.0.driver.locate(tensor.memory, copy.bytes_mut().len())?, self.0.transfers()?);
+            queue.follow_host()?;
+            queue.download(from, &mut [(0, copy.bytes_mut())])
+        })
+    }
+
+    fn upload(&self, view: TensorView<'_>, tensor: DeviceTensor<'_>) -> Result<()> {
+        let (to, mut queue) = (self.0.driver.locate(tensor.memory, view.bytes().len())?, self.0.transfers()?);
+        queue.follow_host()?;
+        let uploaded = queue.upload(to, &[(0, view.bytes())]);
+        uploaded.and(queue.finish())
+    }
+}

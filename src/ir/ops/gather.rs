@@ -10,7 +10,12 @@ use crate::tensor::{Shape, Type, Value};
 pub fn wrap_index(index: i64, size: usize) -> Result<usize> {
     let wrapped = if index < 0 { index + size as i64 } else { index };
     let inside = usize::try_from(wrapped).ok().filter(|&wrapped| wrapped < size);
-    inside.ok_or_else(|| error!(InvalidData, "index {index} is outside an axis of size {size}"))
+    inside.ok_or_else(|| outside_axis(index, size))
+}
+
+/// The error for an index that names no position.
+pub fn outside_axis(index: i64, size: usize) -> error::Error {
+    error!(InvalidData, "index {index} is outside an axis of size {size}")
 }
 
 /// Inputs: data and indices. The indices' axes take the place of `axis`.

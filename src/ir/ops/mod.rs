@@ -62,7 +62,7 @@ pub use embedding::{BagPart, Bags, EmbeddingBag, Lookup, LookupInputs, RowFormat
 pub use epilogue::Epilogue;
 pub use forest::{Child, Forest, Fork, Test};
 pub use fourier::Fourier;
-pub use gather::{Gather, wrap_index};
+pub use gather::{Gather, outside_axis, wrap_index};
 pub use gguf::DecodeBlocks;
 pub use grid_sample::{GridSample, GridUnits, Surround};
 pub use interaction::PairwiseDots;

@@ -1,0 +1,82 @@
+//! Compiled kernels, kept in memory while a program uses them and on disk between processes.
+//!
+//! A file holds a checksum, the compiler's identity with the source, and the binary. One that is damaged or was made
+//! from anything else counts as missing, and a cache that cannot be written only costs time.
+
+use std::collections::HashMap;
+use std::fs::{self, DirBuilder};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::{env, io, process, thread};
+
+use parking_lot::Mutex;
+
+use super::driver::{Driver, Function};
+use crate::error::Result;
+
+pub(super) struct KernelCache {
+    folder: Option<PathBuf>,
+    loaded: Mutex<HashMap<String, Weak<dyn Function>>>,
+}
+
+fn digest(content: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    content.hash(&mut hasher);
+    hasher.finish()
+}
+
+impl KernelCache {
+    /// `setting` is the option `kernel_cache`.
+    pub fn new(setting: &str) -> Self {
+        let absolute = |variable| env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+        let user_folder = || absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
+        let folder = match setting {
+            "off" => None,
+            "" => user_folder().map(|folder| folder.join("glow-onnxifi/kernels")),
+            folder => Some(folder.into()),
+        };
+        Self { folder, loaded: Mutex::default() }
+    }
+
+    pub fn function(&self, driver: &dyn Driver, source: &str) -> Result<Arc<dyn Function>> {
+        if let Some(function) = self.loaded.lock().get(source).and_then(Weak::upgrade) {
+            return Ok(function);
+        }
+        let key = format!("{}\n{source}\0", driver.info().compiler_identity);
+        let path = self.folder.as_ref().map(|folder| folder.join(format!("{:016x}", digest(&key))));
+        let stored = path.as_ref().and_then(|path| read(path, &key)).and_then(|binary| driver.load(&binary).ok());
+        let function = stored.map_or_else(|| compile(driver, source, path.as_deref(), &key), Ok)?;
+
+        let mut loaded = self.loaded.lock();
+        if loaded.len() == loaded.capacity() {
+            loaded.retain(|_, function| function.strong_count() > 0);
+        }
+        loaded.insert(source.to_owned(), Arc::downgrade(&function));
+        Ok(function)
+    }
+}
+
+fn compile(driver: &dyn Driver, source: &str, path: Option<&Path>, key: &str) -> Result<Arc<dyn Function>> {
+    let binary = driver.compile(source).inspect_err(|_| log::debug!("this kernel did not compile:\n{source}"))?;
+    if let Some((path, Err(error))) = path.map(|path| (path, write(path, key, &binary))) {
+        log::warn!("cannot keep a compiled kernel in {}: {error}", path.display());
+    }
+    driver.load(&binary)
+}
+
+fn read(path: &Path, key: &str) -> Option<Vec<u8>> {
+    let file = fs::read(path).ok()?;
+    let (checksum, rest) = file.split_first_chunk()?;
+    let binary = rest.strip_prefix(key.as_bytes())?;
+    (u64::from_le_bytes(*checksum) == digest(binary)).then(|| binary.to_vec())
+}
+
+fn write(path: &Path, key: &str, binary: &[u8]) -> io::Result<()> {
+    // The files are code that will be run, so nobody else may put any there.
+    DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+    let unfinished = path.with_extension(format!("{:x}", digest((process::id(), thread::current().id()))));
+    let written = fs::write(&unfinished, [&digest(binary).to_le_bytes(), key.as_bytes(), binary].concat());
+    written.and_then(|()| fs::rename(&unfinished, path)).inspect_err(|_| drop(fs::remove_file(&unfinished)))
+}

@@ -1,0 +1,103 @@
+// Attention that never stores its scores (Dao et al., "FlashAttention", 2022).
+//
+// A group takes TILE_Q queries of one head through all keys, TILE_K at a time, and rescales its sums whenever a
+// query's greatest score rises. 16 lanes share each query: first its keys, then the columns of its result.
+#define ROWS (THREADS / 16)
+#define OWN_Q (TILE_Q / ROWS)
+#define OWN_K (TILE_K / 16)
+#define OWN_V ((V_WIDTH + 15) / 16)
+#define DEPTH ((WIDTH + 3) / 4 * 4)
+#define SCORE_PITCH (TILE_K + 4)
+
+LOCAL float queries[TILE_Q * PITCH];
+LOCAL float keys_or_values[TILE_K * PITCH];
+LOCAL float weights[TILE_Q * SCORE_PITCH];
+LOCAL float maxima[TILE_Q * 16];
+
+const int tiles = (QUERIES + TILE_Q - 1) / TILE_Q;
+const int first_query = GROUP % tiles * TILE_Q, head = GROUP / tiles % HEADS, batch = GROUP / tiles / HEADS;
+const int lane = THREAD % 16, row = THREAD / 16, key_head = head / HEADS_PER_KEY;
+
+#define FILL(tile, rows, columns, element) \
+    for (int at = THREAD; at < (rows) * (columns); at += THREADS) { \
+        const int line = at / (columns), column = at % (columns); \
+        tile[line * PITCH + column] = element; \
+    }
+
+FILL(queries, TILE_Q, DEPTH, first_query + line < QUERIES && column < WIDTH ? q[Q_AT(batch, head, first_query + line) + column] : 0.0f)
+
+float greatest[OWN_Q], total[OWN_Q], sums[OWN_Q][OWN_V];
+UNROLL for (int i = 0; i < OWN_Q; i++) {
+    greatest[i] = -PLUS_INFINITY;
+    total[i] = 0.0f;
+    UNROLL for (int j = 0; j < OWN_V; j++) sums[i][j] = 0.0f;
+}
+
+const int end_key = min(KEYS, LAST_VISIBLE(first_query + TILE_Q - 1) + 1);
+for (int first_key = 0; first_key < end_key; first_key += TILE_K) {
+    FILL(keys_or_values, TILE_K, DEPTH, first_key + line < KEYS && column < WIDTH ? k[K_AT(batch, key_head, first_key + line) + column] : 0.0f)
+    BARRIER();
+
+    float scores[OWN_Q][OWN_K];
+    UNROLL for (int i = 0; i < OWN_Q; i++) {
+        UNROLL for (int j = 0; j < OWN_K; j++) scores[i][j] = 0.0f;
+    }
+    for (int d = 0; d < DEPTH; d += 4) {
+        float from_q[OWN_Q][4], from_k[4];
+        UNROLL for (int i = 0; i < OWN_Q; i++) READ4(from_q[i], queries + (i * ROWS + row) * PITCH + d)
+        UNROLL for (int j = 0; j < OWN_K; j++) {
+            READ4(from_k, keys_or_values + (j * 16 + lane) * PITCH + d)
+            UNROLL for (int i = 0; i < OWN_Q; i++) {
+                UNROLL for (int e = 0; e < 4; e++) scores[i][j] += from_q[i][e] * from_k[e];
+            }
+        }
+    }
+    UNROLL for (int i = 0; i < OWN_Q; i++) {
+        const int query = first_query + i * ROWS + row;
+        float own_greatest = greatest[i];
+        UNROLL for (int j = 0; j < OWN_K; j++) {
+            const int key = first_key + j * 16 + lane;
+            const bool visible = query < QUERIES && key < KEYS && key <= LAST_VISIBLE(query);
+            scores[i][j] = visible ? scores[i][j] * SCALE + MASK(batch, head, query, key) : -PLUS_INFINITY;
+            own_greatest = fmax(own_greatest, scores[i][j]);
+        }
+        maxima[(i * ROWS + row) * 16 + lane] = own_greatest;
+    }
+    BARRIER();
+
+    FILL(keys_or_values, TILE_K, OWN_V * 16, first_key + line < KEYS && column < V_WIDTH ? v[V_AT(batch, key_head, first_key + line) + column] : 0.0f)
+    UNROLL for (int i = 0; i < OWN_Q; i++) {
+        float raised = greatest[i];
+        UNROLL for (int other = 0; other < 16; other++) raised = fmax(raised, maxima[(i * ROWS + row) * 16 + other]);
+        // While every key so far is hidden, the weights must be 0 and not NaN.
+        const float shift = raised == -PLUS_INFINITY ? 0.0f : raised, decay = exp(greatest[i] - shift);
+        greatest[i] = raised;
+        total[i] *= decay;
+        UNROLL for (int j = 0; j < OWN_V; j++) sums[i][j] *= decay;
+        UNROLL for (int j = 0; j < OWN_K; j++) weights[(i * ROWS + row) * SCORE_PITCH + j * 16 + lane] = exp(scores[i][j] - shift);
+    }
+    BARRIER();
+
+    for (int key = 0; key < TILE_K; key += 4) {
+        float weight[OWN_Q][4];
+        UNROLL for (int i = 0; i < OWN_Q; i++) READ4(weight[i], weights + (i * ROWS + row) * SCORE_PITCH + key)
+        UNROLL for (int e = 0; e < 4; e++) {
+            UNROLL for (int i = 0; i < OWN_Q; i++) total[i] += weight[i][e];
+            UNROLL for (int j = 0; j < OWN_V; j++) {
+                const float value = keys_or_values[(key + e) * PITCH + j * 16 + lane];
+                UNROLL for (int i = 0; i < OWN_Q; i++) sums[i][j] += weight[i][e] * value;
+            }
+        }
+    }
+    BARRIER();
+}
+
+UNROLL for (int i = 0; i < OWN_Q; i++) {
+    const int query = first_query + i * ROWS + row;
+    const bool gives_zeros = KEYS == 0 || (ZERO_MASKED_ROWS && !(total[i] > 0.0f));
+    UNROLL for (int j = 0; j < OWN_V; j++) {
+        if (query < QUERIES && j * 16 + lane < V_WIDTH) {
+            y[((batch * QUERIES + query) * HEADS + head) * V_WIDTH + j * 16 + lane] = gives_zeros ? 0.0f : sums[i][j] / total[i];
+        }
+    }
+}

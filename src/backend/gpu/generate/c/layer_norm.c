@@ -1,0 +1,16 @@
+// The variance comes from a second pass, since the mean of the squares cancels to noise when the mean is large. That
+// pass also sums what is left of the mean, which is the first pass's rounding error.
+LOCAL REAL shared[THREADS];
+REAL mean = 0, drift = 0, variance = 0;
+#if CENTERED
+FOR_OWN(at) mean += X(at);
+ALL_LANES(shared, mean, SUM)
+mean /= LENGTH;
+FOR_OWN(at) drift += X(at) - mean;
+ALL_LANES(shared, drift, SUM)
+drift /= LENGTH;
+#endif
+FOR_OWN(at) variance += (X(at) - mean - drift) * (X(at) - mean - drift);
+ALL_LANES(shared, variance, SUM)
+const REAL factor = 1 / sqrt(variance / LENGTH + EPSILON);
+FOR_OWN(at) SET_Y(at, (X(at) - mean - drift) * factor * SCALE(position) + BIAS(position));

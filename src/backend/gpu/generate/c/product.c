@@ -1,0 +1,115 @@
+// Tiled float32 product C = A B. A convolution is the same product, with FIND_A looking through its window.
+//
+// A group computes TILE_M x TILE_N results over one split of the depth, TILE_K at a time: it fetches the next pair of
+// tiles into registers while it multiplies the pair in local memory. A thread holds OWN_M x OWN_N sums. So that a
+// small tile still has enough threads, SLICES of them share the depth of each tile and add up at the end.
+#define LANES_M (TILE_M / OWN_M)
+#define LANES_N (TILE_N / OWN_N)
+#define SLICE_THREADS (LANES_M * LANES_N)
+#define A_PITCH (TILE_K + 4) // Neighbouring rows fall into different banks.
+#define B_TILE (TILE_M * A_PITCH)
+#define A_QUADS (TILE_M * TILE_K / 4 / THREADS)
+#define B_QUADS (TILE_K * TILE_N / 4 / THREADS)
+
+LOCAL float tiles[LOCAL_FLOATS];
+
+const int tiles_m = (M + TILE_M - 1) / TILE_M, tiles_n = (N + TILE_N - 1) / TILE_N;
+const int first_column = GROUP % tiles_n * TILE_N, first_row = GROUP / tiles_n % tiles_m * TILE_M;
+const int split = GROUP / tiles_n / tiles_m % SPLITS, batch = GROUP / tiles_n / tiles_m / SPLITS;
+const int lane_n = THREAD % LANES_N, lane_m = THREAD / LANES_N % LANES_M, slice = THREAD / SLICE_THREADS;
+const int first_k = split * SPLIT_DEPTH, end_k = min(first_k + SPLIT_DEPTH, K);
+
+float sums[OWN_M][OWN_N], next_a[A_QUADS][4], next_b[B_QUADS][4];
+UNROLL for (int i = 0; i < OWN_M; i++) {
+    UNROLL for (int j = 0; j < OWN_N; j++) sums[i][j] = 0.0f;
+}
+
+// The first round only fetches, and the last only multiplies.
+for (int tile_k = first_k; tile_k < end_k + TILE_K; tile_k += TILE_K) {
+    UNROLL for (int q = 0; q < A_QUADS; q++) {
+        const int quad = q * THREADS + THREAD;
+        const int row = first_row + quad / (TILE_K / 4), k = tile_k + quad % (TILE_K / 4) * 4;
+        UNROLL for (int e = 0; e < 4; e++) next_a[q][e] = 0.0f;
+        UNROLL for (int e = 0; e < (WIDE_A ? 1 : 4); e++) {
+            int at, inside;
+            FIND_A(batch, row, (k + e), at, inside);
+            if (inside && row < M && k + e < end_k) {
+                if (WIDE_A) READ4(next_a[q], a + at) else next_a[q][e] = a[at];
+            }
+        }
+    }
+    UNROLL for (int q = 0; q < B_QUADS; q++) {
+        const int quad = q * THREADS + THREAD;
+        const int k = tile_k + quad / (TILE_N / 4), column = first_column + quad % (TILE_N / 4) * 4;
+        UNROLL for (int e = 0; e < 4; e++) next_b[q][e] = 0.0f;
+        UNROLL for (int e = 0; e < (WIDE_B ? 1 : 4); e++) {
+            if (k < end_k && column + e < N) {
+                const int at = B_START(batch) + k * PITCH + column + e;
+                if (WIDE_B) READ4(next_b[q], b + at) else next_b[q][e] = b[at];
+            }
+        }
+    }
+
+    if (tile_k > first_k) {
+        UNROLL for (int step = 0; step < TILE_K / SLICES; step += 4) {
+            const int k = slice * (TILE_K / SLICES) + step;
+            float from_a[OWN_M][4], from_b[OWN_N];
+            UNROLL for (int i = 0; i < OWN_M; i++) READ4(from_a[i], tiles + (i * LANES_M + lane_m) * A_PITCH + k)
+            UNROLL for (int e = 0; e < 4; e++) {
+                UNROLL for (int j = 0; j < OWN_N; j += 4) {
+                    READ4(from_b + j, tiles + B_TILE + (k + e) * TILE_N + j * LANES_N + lane_n * 4)
+                }
+                UNROLL for (int i = 0; i < OWN_M; i++) {
+                    UNROLL for (int j = 0; j < OWN_N; j++) sums[i][j] += from_a[i][e] * from_b[j];
+                }
+            }
+        }
+    }
+    BARRIER();
+    if (tile_k < end_k) {
+        UNROLL for (int q = 0; q < A_QUADS; q++) {
+            const int quad = q * THREADS + THREAD;
+            WRITE4(tiles + quad / (TILE_K / 4) * A_PITCH + quad % (TILE_K / 4) * 4, next_a[q]);
+        }
+        UNROLL for (int q = 0; q < B_QUADS; q++) WRITE4(tiles + B_TILE + (q * THREADS + THREAD) * 4, next_b[q]);
+    }
+    BARRIER();
+}
+
+#if SLICES > 1
+#define SHARE_OF(slice, i, j) (tiles + ((((slice) - 1) * OWN_M + (i)) * OWN_N + (j)) * SLICE_THREADS + THREAD % SLICE_THREADS * 4)
+if (slice > 0) {
+    UNROLL for (int i = 0; i < OWN_M; i++) {
+        UNROLL for (int j = 0; j < OWN_N; j += 4) WRITE4(SHARE_OF(slice, i, j), sums[i] + j);
+    }
+}
+BARRIER();
+if (slice > 0) return;
+UNROLL for (int other = 1; other < SLICES; other++) {
+    UNROLL for (int i = 0; i < OWN_M; i++) {
+        UNROLL for (int j = 0; j < OWN_N; j += 4) {
+            float share[4];
+            READ4(share, SHARE_OF(other, i, j))
+            UNROLL for (int e = 0; e < 4; e++) sums[i][j + e] += share[e];
+        }
+    }
+}
+#endif
+
+#define FOR_OWN_RESULTS(statement) \
+    UNROLL for (int i = 0; i < OWN_M; i++) { \
+        UNROLL for (int j = 0; j < OWN_N; j++) { \
+            const int row = first_row + i * LANES_M + lane_m, quad = first_column + j / 4 * 4 * LANES_N + lane_n * 4; \
+            const int column = quad + j % 4, at = C_START(batch) + row * PITCH + column; \
+            if (row < M && (WIDE_B ? quad : column) < N) statement \
+        } \
+    }
+
+// All of the epilogue's loads come before the first store, so that they overlap. With several splits, a second kernel
+// adds their sums and applies it.
+if (SPLITS == 1) FOR_OWN_RESULTS(FINISH(sums[i][j], at, FIRST_CHANNEL(batch) + column))
+GLOBAL float *to = SPLITS == 1 ? c : partial + split * COUNT;
+FOR_OWN_RESULTS({
+    if (!WIDE_B) to[at] = sums[i][j];
+    else if (j % 4 == 0) WRITE4(to + at, sums[i] + j / 4 * 4);
+})

@@ -1,0 +1,327 @@
+//! Matrix products and convolutions, which are one computation: for each of a batch, `C[M, N] = A[M, K] B[K, N]`.
+//! A convolution's batch is its groups, its rows are pixels, and its depth runs over taps and then channels.
+
+use super::movement::copy_view;
+use super::source::Source;
+use super::tiles::{Extent, Tile};
+use super::window::define_window;
+use super::{Buffer, Kernel, PerRun, Recipe, Site, Stage};
+use crate::backend::gpu::driver::{Axis, Convolution, Dialect, Precision, Problem, Product};
+use crate::ir::View;
+use crate::ir::ops::{Conv, ConvTranspose, Epilogue, MatMul, Unary, Window};
+use crate::tensor::{Bindings, DType, Dim};
+
+/// A group with fewer filters would leave most of any tile empty.
+const MIN_TILED_FILTERS: usize = 8;
+/// A split of the depth takes at least this many rounds of a tile.
+const MIN_SPLIT_STEPS: usize = 2;
+const TENSOR_CORE_SPEEDUP: f64 = 5.0;
+
+enum Form<'a> {
+    /// Where each matrix of the batch starts in A and in B.
+    Matrices {
+        a: View,
+        b: View,
+    },
+    Windows {
+        window: &'a Window,
+        transposed: bool,
+        channels: Dim,
+    },
+}
+
+struct Contraction<'a> {
+    site: &'a Site<'a>,
+    form: Form<'a>,
+    /// The batch, M, N and K.
+    extent: [Dim; 4],
+    /// The second input as `[..., K, N]`; for a convolution as `[K, groups * N]`.
+    b: View,
+    epilogue: Epilogue,
+}
+
+pub(super) fn matmul(site: &Site<'_>) -> Option<Vec<Recipe>> {
+    let (matmul, a_dims, b_dims) = (site.op::<MatMul>()?, site.dims(0), site.dims(1));
+    let (batch, [rows, columns]) = site.output_dims().split_last_chunk()?;
+    let (depth, mut order) = (a_dims.last()?, Vec::from_iter(0..b_dims.len()));
+    if matmul.transpose_b {
+        order.swap(b_dims.len() - 2, b_dims.len() - 1);
+    }
+    // With one B for all, the batch is only more rows.
+    let shares_b = b_dims[..b_dims.len() - 2].iter().all(Dim::is_one);
+    let (batch, rows) = if shares_b { (&[][..], batch.iter().product::<Dim>() * rows) } else { (batch, rows.clone()) };
+    let starts = |dims: &[Dim]| {
+        let leading = Vec::from_iter(0..if shares_b { 0 } else { dims.len() - 2 });
+        View::dense(dims).transposed(&leading).broadcast(batch)
+    };
+    let form = Form::Matrices { a: starts(a_dims), b: starts(b_dims) };
+    let extent = [batch.iter().product(), rows, columns.clone(), depth.clone()];
+    Contraction { site, form, extent, b: View::dense(b_dims).transposed(&order), epilogue: matmul.epilogue }.recipes()
+}
+
+pub(super) fn convolution(site: &Site<'_>) -> Option<Vec<Recipe>> {
+    let (window, groups, epilogue, transposed) = match site.op::<Conv>() {
+        Some(conv) => (&conv.window, conv.groups, conv.epilogue, false),
+        None => site.op::<ConvTranspose>().map(|conv| (&conv.window, conv.groups, conv.epilogue, true))?,
+    };
+    let (weights, (filters, pixels)) = (site.dims(1), site.output_dims().split_last()?);
+    let grouped = [groups.into(), weights[0].floor_div(groups), weights[1].clone(), window.taps().into()];
+    let b = View::dense(&grouped).transposed(if transposed { &[3, 1, 0, 2] } else { &[3, 2, 0, 1] });
+    let channels = b.dims[1].clone();
+    let extent = [groups.into(), pixels.iter().product(), filters.floor_div(groups), &channels * window.taps()];
+    Contraction { site, form: Form::Windows { window, transposed, channels }, extent, b, epilogue }.recipes()
+}
+
+impl Contraction<'_> {
+    fn recipes(&self) -> Option<Vec<Recipe>> {
+        let (site, [batch, _, columns, _]) = (self.site, &self.extent);
+        let is_narrow =
+            matches!(self.form, Form::Windows { .. }) && !batch.is_one() && site.nominal(columns) < MIN_TILED_FILTERS;
+        let tiles =
+            if site.dtype(0) == DType::F32 && !is_narrow { Tile::all_for(&site.target.device) } else { Vec::new() };
+        if tiles.is_empty() {
+            return Some(vec![self.direct()?]);
+        }
+        let units = site.target.device.compute_units;
+        let tiled = tiles.into_iter().flat_map(|tile| [0, units, 2 * units].map(|groups| self.tiled(tile, groups)));
+        tiled.chain(self.by_library().map(Some)).collect()
+    }
+
+    /// The second input laid out as `view` shows it: packed once if it is constant, else copied by a first stage.
+    fn arranged(&self, recipe: &mut Recipe, view: &View) -> Buffer {
+        if view.is_contiguous() {
+            return Buffer::Input(1);
+        }
+        if self.site.graph.as_constant(self.site.node.inputs[1]).is_some() {
+            return Buffer::Packed(1, view.clone());
+        }
+        let copy = recipe.add_scratch(view.dims.iter().product::<Dim>() * self.site.dtype(1).size());
+        recipe.add(copy_view(self.site, 1, view, copy.clone()));
+        copy
+    }
+
+    /// The length of a row of B and of C.
+    fn pitch(&self) -> Dim {
+        self.site.output_dims().last().map_or(Dim::ONE, |len| len.at_least(1))
+    }
+
+    /// A kernel that has `FINISH(sum, at, channel)`, which applies the epilogue to a variable.
+    fn finisher(&self) -> Option<Source<'_>> {
+        let (mut source, mut finish) = (Source::new(self.site), String::new());
+        let scalar = source.scalar(self.site.output_dtype())?;
+        for (input, name, at) in
+            [(self.epilogue.bias_input(), "BIAS", "channel"), (self.epilogue.residual_input(), "RESIDUAL", "at")]
+        {
+            if let Some(input) = input {
+                source.input(name, input)?;
+                finish += &format!("sum += {name}({at}); ");
+            }
+        }
+        if let Some(activation) = self.epilogue.activation {
+            finish += &format!("sum = {};", scalar.unary(activation, "sum"));
+        }
+        source.define("FINISH(sum, at, channel)", format!("{{ {finish} }}"));
+        source.define_size("PITCH", &self.pitch());
+        Some(source)
+    }
+
+    /// A finisher that also knows the sizes and where the elements of A, B and C are.
+    fn multiplier(&self) -> Option<Source<'_>> {
+        let mut source = self.finisher()?;
+        ["M", "N", "K"].iter().zip(&self.extent[1..]).for_each(|(name, size)| source.define_size(name, size));
+        let (find_a, b_start, c_start, first_channel) = match &self.form {
+            Form::Matrices { a, b } => {
+                let find = format!("{{ at = {} + row * K + k; inside = 1; }}", source.offset("batch", a));
+                (find, source.offset("batch", b), "(batch * M * N)", "0")
+            }
+            Form::Windows { window, transposed, channels } => {
+                define_window(self.site, &mut source, window, *transposed, "");
+                let (own, all) = (source.size(&channels.at_least(1)), source.size(&(channels * &self.extent[0])));
+                let find = format!(
+                    "{{ FIND_PIXEL(row, k / {own}, at, inside) at = at * {all} + batch * {own} + k % {own}; }}"
+                );
+                (find, "(batch * N)".to_owned(), "(batch * N)", "(batch * N)")
+            }
+        };
+        source.define("FIND_A(batch, row, k, at, inside)", find_a);
+        source.define("B_START(batch)", b_start);
+        source.define("C_START(batch)", c_start);
+        source.define("FIRST_CHANNEL(batch)", first_channel);
+        Some(source)
+    }
+
+    /// One thread for each result, for any type.
+    fn direct(&self) -> Option<Recipe> {
+        let (mut recipe, mut source) =
+            (Recipe { variant: "direct".to_owned(), ..Recipe::default() }, self.multiplier()?);
+        let b = self.arranged(&mut recipe, &self.b);
+        let sum = source.input("A", 0).and(source.loads("B", self.site.dtype(1), b)).and(source.output())?.wrapping();
+        let [batch, rows, columns, _] = self.extent.clone();
+        let (dims, axes) = match self.form {
+            Form::Matrices { .. } => ([batch, rows, columns], [0, 1, 2]),
+            Form::Windows { .. } => ([rows, batch, columns], [1, 0, 2]),
+        };
+        let [batch, row, column] = axes.map(|axis| source.coordinate("i", &dims, axis));
+        let body = format!(
+            "const int batch = {batch}, row = {row}, column = {column};
+            {sum} sum = 0;
+            for (int k = 0; k < K; k++) {{
+                int at, inside;
+                FIND_A(batch, row, k, at, inside)
+                if (inside) sum += ({sum})A(at) * ({sum})B(B_START(batch) + k * PITCH + column);
+            }}
+            FINISH(sum, i, i % PITCH)
+            SET_Y(i, sum);"
+        );
+        recipe.add(source.for_each(&self.site.output_count(), &body));
+        Some(recipe)
+    }
+
+    /// Splits the depth as far as it takes to make about `wanted_groups`.
+    fn tiled(&self, tile: Tile, wanted_groups: usize) -> Option<Recipe> {
+        let [batch, rows, columns, depth] = &self.extent;
+        let (tiles, steps) =
+            (batch * rows.ceil_div(tile.rows) * columns.ceil_div(tile.columns), depth.ceil_div(tile.depth));
+        let wanted =
+            Dim::from(wanted_groups).floor_div(tiles.at_least(1)).at_most(steps.floor_div(MIN_SPLIT_STEPS)).at_least(1);
+        let split_steps = steps.ceil_div(&wanted).at_least(1);
+        let splits = if wanted.is_one() { Dim::ONE } else { steps.ceil_div(&split_steps).at_least(1) };
+        let (count, is_split) = (self.site.output_count(), (&splits - 1).at_most(1));
+
+        let variant = format!("{}x{}x{}/{} to {wanted_groups}", tile.rows, tile.columns, tile.depth, tile.slices);
+        let (mut recipe, mut source) = (Recipe { variant, ..Recipe::default() }, self.multiplier()?);
+        let (b, partial) = (self.arranged(&mut recipe, &self.b), recipe.add_scratch(&is_split * &splits * &count * 4));
+        source.reads("a", "float", Buffer::Input(0));
+        source.reads("b", "float", b);
+        source.writes("c", "float", Buffer::Output);
+        source.writes("partial", "float", partial.clone());
+        let contiguous_run = if let Form::Windows { channels, .. } = &self.form { channels } else { depth };
+        source.define_flag("WIDE_A", contiguous_run.exact_div(&4.into()).is_some());
+        source.define_flag("WIDE_B", columns.exact_div(&4.into()).is_some());
+        // With symbolic sizes these are arguments whatever `wanted_groups` is, so that a tile is compiled once.
+        let is_fixed = self.extent.iter().all(|size| size.as_fixed().is_some());
+        for (name, size) in [("SPLITS", &splits), ("SPLIT_DEPTH", &(split_steps * tile.depth))] {
+            let text = if is_fixed { source.size(size) } else { format!("(int){}", source.wide_size(size)) };
+            source.define(name, text);
+        }
+        source.define_size("COUNT", &count);
+        let names = ["TILE_M", "TILE_N", "TILE_K", "OWN_M", "OWN_N", "SLICES", "LOCAL_FLOATS"];
+        let values = [tile.rows, tile.columns, tile.depth, tile.own.0, tile.own.1, tile.slices, tile.local_floats()];
+        names.iter().zip(values).for_each(|(name, value)| source.define(name, value));
+        recipe.add(source.finish(tiles * &splits, tile.threads(), include_str!("c/product.c")));
+        if !splits.is_one() {
+            recipe.add(self.finish_sums(partial, &splits, &(is_split * count))?);
+        }
+        let (extent, units) = (self.extent_per_run(), self.site.target.device.compute_units);
+        recipe.cost =
+            Some(Box::new(move |bindings| Some(tile.cost(extent(bindings)?, bindings.size(&splits).ok()?, units))));
+        Some(recipe)
+    }
+
+    /// Adds up `splits` tensors of `count` sums and applies the epilogue.
+    fn finish_sums(&self, partial: Buffer, splits: &Dim, count: &Dim) -> Option<Kernel> {
+        let mut source = self.finisher()?;
+        source.loads("PARTIAL", DType::F32, partial).and(source.output())?;
+        let (splits, stride) = (source.size(splits), source.size(count));
+        let body = format!(
+            "float sum = 0.0f;
+            #pragma unroll 8
+            for (int split = 0; split < {splits}; split++) sum += PARTIAL(split * {stride} + i);
+            FINISH(sum, i, i % PITCH)
+            SET_Y(i, sum);"
+        );
+        Some(source.for_each(count, &body))
+    }
+
+    fn extent_per_run(&self) -> impl Fn(&Bindings) -> Option<Extent> + Send + Sync + use<> {
+        let extent = self.extent.clone();
+        move |bindings| {
+            let [batch, rows, columns, depth] = extent.each_ref().map(|size| bindings.size(size).ok());
+            Some(Extent { batch: batch?, rows: rows?, columns: columns?, depth: depth? })
+        }
+    }
+
+    fn by_library(&self) -> Option<Recipe> {
+        let (site, mut recipe) = (self.site, Recipe { variant: "library".to_owned(), ..Recipe::default() });
+        let (precision, units) = (site.target.precision, site.target.device.compute_units);
+        if site.target.device.dialect != Dialect::Cuda {
+            return None;
+        }
+        // Libraries know only Relu. With any other activation, our own kernel applies the whole epilogue.
+        let is_fused = matches!(self.epilogue.activation, None | Some(Unary::Relu));
+        let fused = if is_fused { self.epilogue } else { Epilogue::default() };
+        let (problem, b) = match &self.form {
+            Form::Matrices { a, b } => (self.product_problem([a, b], fused)?, self.b.clone()),
+            Form::Windows { transposed: true, .. } => return None,
+            Form::Windows { window, .. } => (self.convolution_problem(window, fused), self.b.transposed(&[2, 3, 0, 1])),
+        };
+        let b = self.arranged(&mut recipe, &b);
+        let c = if is_fused { Buffer::Output } else { recipe.add_scratch(site.output_count() * 4) };
+        let addends = fused.bias_input().into_iter().chain(fused.residual_input()).map(Buffer::Input);
+        let buffers = [Buffer::Input(0), b, c.clone()].into_iter().chain(addends).collect();
+        recipe.stages.push(Stage::Library { problem, buffers });
+        if !is_fused {
+            recipe.add(self.finish_sums(c, &Dim::ONE, &site.output_count())?);
+        }
+        let (extent, speedup) =
+            (self.extent_per_run(), if precision == Precision::Float32 { 1.0 } else { TENSOR_CORE_SPEEDUP });
+        recipe.cost = Some(Box::new(move |bindings| Some(extent(bindings)?.library_cost(units, speedup))));
+        Some(recipe)
+    }
+
+    fn product_problem(&self, starts: [&View; 2], epilogue: Epilogue) -> Option<PerRun<Option<Problem>>> {
+        let [_, rows, columns, depth] = &self.extent;
+        let is_batched = |starts: &View, size: Dim| {
+            let own = View {
+                strides: View::dense(&starts.dims).strides.iter().map(|stride| stride * &size).collect(),
+                ..starts.clone()
+            };
+            let moves = |view: &View| {
+                (0..view.dims.len())
+                    .filter(|&axis| !view.dims[axis].is_one())
+                    .map(|axis| view.strides[axis].clone())
+                    .collect::<Vec<_>>()
+            };
+            if moves(starts).iter().all(|stride| *stride == Dim::ZERO) {
+                Some(false)
+            } else {
+                (moves(starts) == moves(&own)).then_some(true)
+            }
+        };
+        let batched = [is_batched(starts[0], rows * depth)?, is_batched(starts[1], depth * columns)?];
+        let (extent, precision) = (self.extent_per_run(), self.site.target.precision);
+        let (bias, residual, relu) = (epilogue.bias, epilogue.residual, epilogue.activation.is_some());
+        Some(Box::new(move |bindings| {
+            let Extent { batch, rows, columns, depth } = extent(bindings).filter(|extent| extent.depth > 0)?;
+            Some(Problem::Product(Product { batch, rows, columns, depth, batched, bias, residual, relu, precision }))
+        }))
+    }
+
+    fn convolution_problem(&self, window: &Window, epilogue: Epilogue) -> PerRun<Option<Problem>> {
+        let (input, output, window) = (self.site.dims(0).to_vec(), self.site.output_dims().to_vec(), window.clone());
+        let (groups, precision) = (self.site.nominal(&self.extent[0]), self.site.target.precision);
+        let (bias, residual, relu) = (epilogue.bias, epilogue.residual, epilogue.activation.is_some());
+        Box::new(move |bindings| {
+            let (input, output) =
+                (bindings.shape(&input).ok().filter(|shape| !shape.contains(&0))?, bindings.shape(&output).ok()?);
+            let axis = |(axis, (before, after)): (usize, (i64, i64))| {
+                let (kernel, stride, dilation) = (window.kernel[axis], window.strides[axis], window.dilations[axis]);
+                let (input, output) = (input[axis + 1], output[axis + 1]);
+                (before == after).then_some(Axis { input, output, kernel, stride, dilation, pad: before as usize })
+            };
+            let axes = window.resolve_pads(bindings).ok()?.into_iter().enumerate().map(axis).collect::<Option<_>>()?;
+            let (images, channels, filters) = (input[0], *input.last()?, *output.last()?);
+            Some(Problem::Convolution(Convolution {
+                images,
+                channels,
+                filters,
+                groups,
+                axes,
+                bias,
+                residual,
+                relu,
+                precision,
+            }))
+        })
+    }
+}

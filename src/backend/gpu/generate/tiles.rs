@@ -1,0 +1,96 @@
+//! The shapes of tile that the product kernel comes in, and what each is expected to cost.
+
+use crate::backend::gpu::driver::DeviceInfo;
+
+/// The parameters of `c/product.c`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tile {
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+    /// The results that one thread holds.
+    pub own: (usize, usize),
+    pub slices: usize,
+    /// The share of a compute unit's peak rate that the inner loop reaches.
+    efficiency: f64,
+}
+
+const fn tile([rows, columns, depth]: [usize; 3], own: (usize, usize), slices: usize, efficiency: f64) -> Tile {
+    Tile { rows, columns, depth, own, slices, efficiency }
+}
+
+const TILES: &[Tile] = &[
+    tile([128, 128, 16], (8, 8), 1, 0.65),
+    tile([128, 64, 16], (8, 4), 1, 0.6),
+    tile([64, 64, 32], (8, 4), 2, 0.55),
+    tile([64, 64, 32], (4, 4), 1, 0.5),
+    tile([64, 32, 64], (8, 4), 4, 0.5),
+    tile([32, 64, 64], (4, 4), 2, 0.45),
+    tile([32, 32, 64], (4, 4), 4, 0.4),
+    tile([32, 32, 128], (4, 4), 8, 0.4),
+    tile([16, 32, 128], (4, 4), 8, 0.3),
+    tile([8, 32, 128], (4, 4), 16, 0.2),
+];
+/// For devices with small groups, and for CPUs, where compiling several tiles would cost more than it gains.
+const PLAIN_TILE: Tile = tile([32, 32, 16], (4, 4), 2, 0.3);
+
+const OPERATIONS_PER_NANOSECOND_AND_UNIT: f64 = 450.0;
+/// Fetching one pair of tiles, which hides behind the arithmetic only if that takes longer.
+const FETCH_NANOSECONDS: f64 = 600.0;
+const LAUNCH_NANOSECONDS: f64 = 2500.0;
+const BYTES_PER_NANOSECOND: f64 = 2000.0;
+
+/// A product in one run.
+#[derive(Clone, Copy)]
+pub(super) struct Extent {
+    pub batch: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+}
+
+impl Extent {
+    fn results(self) -> f64 {
+        self.batch as f64 * self.rows as f64 * self.columns as f64
+    }
+
+    /// What a vendor library takes, which is slower to start and faster once under way. `speedup` is for tensor cores.
+    pub fn library_cost(self, device_units: usize, speedup: f64) -> f64 {
+        let rate = 0.75 * speedup * OPERATIONS_PER_NANOSECOND_AND_UNIT * device_units as f64;
+        5.0 * LAUNCH_NANOSECONDS
+            + 2.0 * self.results() * self.depth as f64 / rate
+            + 8.0 * self.results() / BYTES_PER_NANOSECOND
+    }
+}
+
+impl Tile {
+    pub fn all_for(device: &DeviceInfo) -> Vec<Self> {
+        let fits = |tile: &Self| {
+            tile.threads() <= device.max_group_threads && tile.local_floats() * 4 <= device.local_memory_bytes
+        };
+        let tuned: Vec<Self> = TILES.iter().copied().filter(|tile| device.is_gpu && fits(tile)).collect();
+        if tuned.is_empty() { [PLAIN_TILE].into_iter().filter(fits).collect() } else { tuned }
+    }
+
+    pub fn threads(self) -> usize {
+        self.rows / self.own.0 * (self.columns / self.own.1) * self.slices
+    }
+
+    /// The two tiles, whose room the slices reuse to add up.
+    pub fn local_floats(self) -> usize {
+        let tiles = self.rows * (self.depth + 4) + self.depth * self.columns;
+        tiles.max((self.slices - 1) * self.rows * self.columns)
+    }
+
+    /// Nanoseconds, with the depth cut into `splits`.
+    pub fn cost(self, extent: Extent, splits: usize, device_units: usize) -> f64 {
+        let groups = extent.batch * extent.rows.div_ceil(self.rows) * extent.columns.div_ceil(self.columns) * splits;
+        let (per_unit, steps) =
+            (groups.div_ceil(device_units) as f64, extent.depth.div_ceil(self.depth * splits) as f64);
+        let operations = (2 * self.rows * self.columns * self.depth) as f64;
+        let arithmetic = per_unit * operations / (self.efficiency * OPERATIONS_PER_NANOSECOND_AND_UNIT);
+        let adding_splits = LAUNCH_NANOSECONDS + 8.0 * splits as f64 * extent.results() / BYTES_PER_NANOSECOND;
+        let main = LAUNCH_NANOSECONDS + (steps + 1.0) * arithmetic.max(FETCH_NANOSECONDS);
+        if splits > 1 { main + adding_splits } else { main }
+    }
+}

@@ -1,0 +1,174 @@
+//! A graph compiled for a GPU: its plan, its kernels and its weights on the device.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
+
+use super::choice::ranked;
+use super::device::{Device, Memory};
+use super::driver::{Function, Location};
+use super::generate::{self, Buffer, Recipe};
+use super::run::Workspace;
+use super::weights::Weights;
+use crate::backend::{Executable, Request};
+use crate::error::{Context, Result};
+use crate::ir::{Graph, Node};
+use crate::options::KernelChoice;
+use crate::plan::{NOMINAL_SIZE, Operand, Place, Plan, Step};
+use crate::tensor::{Bindings, Dim, Tensor};
+use crate::{check, error, pool};
+
+/// A recipe with its kernels loaded and its constants placed.
+pub(super) struct Variant {
+    pub recipe: Recipe,
+    /// One for each of the recipe's kernels.
+    pub functions: Vec<Arc<dyn Function>>,
+    pub constants: Vec<(Buffer, Location)>,
+}
+
+pub(super) struct Action {
+    pub variants: Vec<Variant>,
+    pub name: String,
+    pub origin: Arc<str>,
+    pub work: Dim,
+}
+
+pub(super) struct Program {
+    /// Those that no run is using. They go first when the program is dropped, since their queues use the rest.
+    pub workspaces: Mutex<Vec<Workspace>>,
+    pub plan: Plan,
+    /// One for each step of the plan.
+    pub actions: Vec<Action>,
+    /// For each graph output that is a constant.
+    pub constant_outputs: Vec<Option<Location>>,
+    weights: Vec<Memory>,
+    text: String,
+    pub device: Arc<Device>,
+}
+
+impl Program {
+    pub fn compile(graph: &Graph, device: Arc<Device>) -> Result<Self> {
+        let plan = Plan::new(graph, &|_| true);
+        let returns_tensors = plan.outputs.iter().all(|output| output.shape.is_some() && output.dtype.size() > 0);
+        check!(returns_tensors, UnsupportedDataType, "a GPU returns only tensors of numbers")?;
+        let nodes = || plan.steps.iter().map(|step| &graph.nodes()[step.node]);
+        let recipes = nodes().map(|node| useful_recipes(graph, node, &device)).collect::<Result<Vec<_>>>()?;
+        let functions = load_kernels(&device, recipes.iter().flatten())?;
+
+        let (mut weights, mut actions, mut text) = (Weights::default(), Vec::new(), graph.to_string());
+        for ((step, node), recipes) in plan.steps.iter().zip(nodes()).zip(recipes) {
+            let mut variants = Vec::new();
+            for recipe in recipes {
+                let constants = place_constants(graph, step, &recipe, &device, &mut weights).within(|| &node.origin)?;
+                let functions = recipe.kernels().map(|kernel| functions[&kernel.source].clone()).collect();
+                variants.push(Variant { recipe, functions, constants });
+            }
+            actions.push(Action {
+                variants,
+                name: node.op.name(),
+                origin: node.origin.clone(),
+                work: graph.node_work(node),
+            });
+        }
+        let mut constant_output =
+            |output: &Operand| constant(graph, output).map(|tensor| weights.place(&device, tensor, None));
+        let constant_outputs =
+            plan.outputs.iter().map(|output| constant_output(output).transpose()).collect::<Result<_>>()?;
+        let _ = writeln!(text, "# {} kernels on {}", functions.len(), device.target.device.name);
+        Ok(Self {
+            workspaces: Mutex::default(),
+            plan,
+            actions,
+            constant_outputs,
+            weights: weights.into_memory(),
+            text,
+            device,
+        })
+    }
+}
+
+/// The node's recipes, less those that no run would choose.
+fn useful_recipes(graph: &Graph, node: &Node, device: &Device) -> Result<Vec<Recipe>> {
+    let missing = || error!(UnsupportedOperator, "{}: the GPU has no kernel for {}", node.origin, node.op.name());
+    let recipes = generate::recipes(graph, node, &device.target).ok_or_else(missing)?;
+    let has_fixed_sizes = node
+        .inputs
+        .iter()
+        .chain(&node.outputs)
+        .flat_map(|&value| graph.dims(value))
+        .all(|dim| dim.as_fixed().is_some());
+    // A recipe is kept if it is the best at any of a few typical sizes. A library that takes those may still refuse a
+    // run's, so the best generated kernel stays too.
+    let sizes: &[i64] = if has_fixed_sizes { &[1] } else { &[1, 4, 16, NOMINAL_SIZE, 256] };
+    let mut kept = BTreeSet::new();
+    for &size in sizes {
+        let bindings = Bindings::uniform(graph.symbol_count(), size);
+        for choice in ranked(device, recipes.iter(), &bindings) {
+            kept.insert(choice.recipe);
+            if device.choice != KernelChoice::Measured && (has_fixed_sizes || choice.routine.is_none()) {
+                break;
+            }
+        }
+    }
+    Ok(recipes.into_iter().enumerate().filter(|(index, _)| kept.contains(index)).map(|(_, recipe)| recipe).collect())
+}
+
+/// Compiles the distinct sources side by side.
+fn load_kernels<'a>(
+    device: &Device,
+    recipes: impl Iterator<Item = &'a Recipe>,
+) -> Result<HashMap<String, Arc<dyn Function>>> {
+    let sources: BTreeSet<&String> = recipes.flat_map(Recipe::kernels).map(|kernel| &kernel.source).collect();
+    let jobs: Vec<_> = sources.into_iter().map(|source| (source, OnceCell::new())).collect();
+    let load = |job: usize| jobs[job].1.get_or_init(|| device.kernels.function(&*device.driver, jobs[job].0));
+    pool::for_each(jobs.len(), |job| _ = load(job));
+    (0..jobs.len()).map(|job| Ok((jobs[job].0.clone(), load(job).clone()?))).collect()
+}
+
+fn constant<'a>(graph: &'a Graph, operand: &Operand) -> Option<&'a Tensor> {
+    if let Place::Constant(value) = operand.place { graph.as_constant(value) } else { None }
+}
+
+fn place_constants(
+    graph: &Graph,
+    step: &Step,
+    recipe: &Recipe,
+    device: &Device,
+    weights: &mut Weights,
+) -> Result<Vec<(Buffer, Location)>> {
+    let mut placed = Vec::new();
+    for buffer in recipe.buffers() {
+        let (input, view) = match buffer {
+            Buffer::Input(input) | Buffer::Table(input) => (input, None),
+            Buffer::Packed(input, view) => (input, Some(view)),
+            Buffer::Output | Buffer::Scratch(_) | Buffer::List(_) => continue,
+        };
+        if let Some(tensor) = constant(graph, &step.inputs[*input]) {
+            placed.push((buffer.clone(), weights.place(device, tensor, view)?));
+        }
+    }
+    Ok(placed)
+}
+
+impl Executable for Program {
+    fn run(&self, request: Request<'_, '_>) -> Result<()> {
+        self.execute(request)
+    }
+
+    /// However little it computes, a run waits for the device, so it never counts as short.
+    fn estimate(&self, _: &Bindings) -> Option<Duration> {
+        None
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.weights.iter().map(Memory::bytes).sum()
+    }
+
+    fn describe(&self) -> String {
+        self.text.clone()
+    }
+}

@@ -1,0 +1,47 @@
+//! Options whose value is one of a few words.
+
+use super::value::OptionValue;
+
+macro_rules! choices {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)+ })+) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name {
+            $($(#[$variant_doc])* $variant,)+
+        }
+
+        impl OptionValue for $name {
+            fn expected() -> String {
+                format!("one of {}", [$($word),+].join(", "))
+            }
+
+            fn from_text(text: &str) -> Option<Self> {
+                [$(Self::$variant),+].into_iter().find(|choice| choice.to_text().eq_ignore_ascii_case(text))
+            }
+
+            fn to_text(&self) -> String {
+                match self {
+                    $(Self::$variant => $word.to_owned(),)+
+                }
+            }
+        }
+    )+};
+}
+
+choices! {
+    /// The two 16-bit floats.
+    HalfFormat {
+        Float16 = "fp16",
+        BFloat16 = "bfloat16",
+    }
+
+    /// How a GPU picks among its kernels and the vendor's libraries for a product, convolution or attention.
+    KernelChoice {
+        /// By a model of their cost, so that the same sizes always give the same result.
+        Estimated = "estimated",
+        /// By timing all of them on each new shape.
+        Measured = "measured",
+        Generated = "generated",
+        Libraries = "libraries",
+    }
+}

@@ -1,0 +1,89 @@
+//! The GPU backend against the interpreter, on the device kind that `GLOW_TEST_GPU` names (by default `OpenCL`).
+
+mod cases;
+mod faults;
+mod sources;
+
+use std::sync::Arc;
+
+use onnxifi::backend::Backend;
+use onnxifi::backend::gpu::Gpu;
+use onnxifi::backend::gpu::driver::{self, Driver};
+use onnxifi::options::{KernelChoice, Options};
+
+use crate::sketch::{check_on, random_graph};
+
+fn driver() -> Arc<dyn Driver> {
+    let kind = std::env::var("GLOW_TEST_GPU").unwrap_or_else(|_| "OpenCL".to_owned());
+    driver::open(Options::default().with("backend", &kind).unwrap().backend, 0, None).unwrap()
+}
+
+fn options() -> Options {
+    // A test binary may be run far from where it was built, and then keeps nothing.
+    let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let kernel_cache = if folder.is_dir() { folder.join("kernels").display().to_string() } else { "off".to_owned() };
+    Options { kernel_cache, ..Options::default() }
+}
+
+fn gpu() -> Gpu {
+    Gpu::new(driver(), &options())
+}
+
+/// `RANDOM_GPU_GRAPHS` asks for more.
+const RANDOM_GRAPHS: u64 = 12;
+
+/// Repeated sizes run a recording, and larger ones move the arena from under it.
+const SIZES: &[&[i64]] = &[&[2, 7, 5], &[2, 7, 5], &[2, 7, 5], &[2, 7, 5], &[3, 19, 9], &[0, 4, 6], &[2, 7, 5], &[1]];
+
+fn check_family(backend: &dyn Backend, family: &[cases::Case]) {
+    for (name, graph) in family.iter().flat_map(|case| case()) {
+        check_on(backend, &graph, SIZES, &name);
+    }
+}
+
+#[test]
+fn kernels_for_elementwise_operators() {
+    check_family(&gpu(), cases::ELEMENTWISE);
+}
+
+#[test]
+fn kernels_for_movement() {
+    check_family(&gpu(), cases::MOVEMENT);
+}
+
+#[test]
+fn kernels_for_lines() {
+    check_family(&gpu(), cases::LINES);
+}
+
+#[test]
+fn kernels_for_products() {
+    check_family(&Gpu::new(driver(), &Options { gpu_kernels: KernelChoice::Generated, ..options() }), cases::PRODUCTS);
+}
+
+#[test]
+fn kernels_for_attention() {
+    check_family(&gpu(), cases::ATTENTION);
+}
+
+#[test]
+fn kernels_for_lookups() {
+    check_family(&gpu(), cases::LOOKUPS);
+}
+
+#[test]
+fn libraries_and_measured_choices_give_the_same_results() {
+    for gpu_kernels in [KernelChoice::Libraries, KernelChoice::Measured] {
+        check_family(&Gpu::new(driver(), &Options { gpu_kernels, ..options() }), cases::PRODUCTS);
+    }
+}
+
+#[test]
+fn random_graphs_agree_with_the_interpreter() {
+    let (count, gpu) =
+        (std::env::var("RANDOM_GPU_GRAPHS").map_or(RANDOM_GRAPHS, |count| count.parse().unwrap()), gpu());
+    let _workers = onnxifi::pool::Lease::new(0);
+    for seed in 0..count {
+        check_on(&gpu, &random_graph(seed), &SIZES[3..], &format!("seed {seed}"));
+    }
+}
