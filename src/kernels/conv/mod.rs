@@ -14,7 +14,7 @@ mod winograd;
 pub use transposed::TransposedConvolution;
 pub use windows::Axis;
 
-use super::gemm::{Epilogue, Usage};
+use super::gemm::{Addend, Epilogue, Usage};
 use super::slide::Slide;
 use crate::error::Result;
 use direct::Direct;
@@ -61,13 +61,13 @@ pub struct Convolution(Algorithm);
 #[derive(Debug)]
 enum Algorithm {
     Direct(Direct),
-    Winograd(Winograd),
+    Winograd(Box<Winograd>),
 }
 
 impl Convolution {
     pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Result<Self> {
         Ok(Self(match winograd::Plan::choose(filters, expected) {
-            Some(plan) => Algorithm::Winograd(Winograd::new(filters, plan, expected)?),
+            Some(plan) => Algorithm::Winograd(Winograd::new(filters, plan, expected)?.into()),
             None => Algorithm::Direct(Direct::new(filters, Usage::Often(expected.map(|size| size.pixels())))?),
         }))
     }
@@ -77,15 +77,16 @@ impl Convolution {
         Ok(Self(Algorithm::Direct(Direct::new(filters, Usage::Once)?)))
     }
 
-    /// Fills `out`, whose length gives the batch size. `slides` must agree with the filters.
-    pub fn run(&self, slides: &[Slide; 3], input: &[f32], out: &mut [f32], epilogue: &Epilogue<'_>) {
-        if out.is_empty() {
-            return;
-        }
+    /// Fills `out`, whose length gives the batch size. `slides` must agree with the filters, and the epilogue's addend
+    /// cannot be the output. It fails only for lack of memory.
+    pub fn run(&self, slides: &[Slide; 3], input: &[f32], out: &mut [f32], epilogue: &Epilogue<'_>) -> Result<()> {
+        assert!(!matches!(epilogue.addend, Addend::Output));
         match &self.0 {
+            _ if out.is_empty() => {}
             Algorithm::Direct(direct) => direct.run(slides, input, out, epilogue),
-            Algorithm::Winograd(winograd) => winograd.run(slides, input, out, epilogue),
+            Algorithm::Winograd(winograd) => winograd.run(slides, input, out, epilogue)?,
         }
+        Ok(())
     }
 
     /// The algorithm's name, for traces.

@@ -37,6 +37,10 @@ fn slide(random: &mut Random, kind: Kind, kernel: usize, stride: usize, longest:
     Slide { input, output, kernel, stride, dilation, pad_before, pad_after }
 }
 
+fn same(size: usize, kernel: usize) -> Slide {
+    Slide { input: size, output: size, kernel, stride: 1, dilation: 1, pad_before: kernel / 2, pad_after: kernel / 2 }
+}
+
 /// Every `(input, tap, output)` that the definition connects, as indices within one image.
 fn connections(case: &Case) -> Vec<[usize; 3]> {
     case.slides.iter().fold(vec![[0; 3]], |outer, slide| {
@@ -58,18 +62,26 @@ fn connections(case: &Case) -> Vec<[usize; 3]> {
 }
 
 fn check(random: &mut Random, case: Case) {
+    check_with(random, case, None);
+}
+
+/// Puts `outlier` at one place of the input.
+fn check_with(random: &mut Random, case: Case, outlier: Option<f32>) {
     let Case { kind, batch, groups, slides, .. } = case;
     let (inputs, outputs) = (groups * case.inputs, groups * case.outputs);
     let product = |size: fn(&Slide) -> usize| slides.iter().map(size).product::<usize>();
     let (input_pixels, taps, output_pixels) = (product(|s| s.input), product(|s| s.kernel), product(|s| s.output));
-    let input = random.floats(batch * input_pixels * inputs, 1.0);
+    let mut input = random.floats(batch * input_pixels * inputs, 1.0);
+    if let Some(outlier) = outlier {
+        let at = random.size(0, input.len() - 1);
+        input[at] = outlier;
+    }
     let weights = random.floats(outputs * case.inputs * taps, 2.0 / ((case.inputs * taps) as f32).sqrt());
     let (bias, residual) = (random.floats(outputs, 1.0), random.floats(batch * output_pixels * outputs, 1.0));
-    let addends = [Addend::None, Addend::Values(&residual), Addend::Output];
     let epilogue = Epilogue {
         bias: random.flag().then_some(&bias[..]),
-        addend: random.pick(&addends[..if kind == Kind::Transposed { 2 } else { 3 }]),
-        activation: random.pick(&ACTIVATIONS),
+        addend: random.pick(&[Addend::None, Addend::Values(&residual)]),
+        activation: random.pick(&ACTIVATIONS[..if outlier.is_some() { 3 } else { ACTIVATIONS.len() }]),
     };
 
     let filters = Filters {
@@ -84,17 +96,17 @@ fn check(random: &mut Random, case: Case) {
     let mut out = Guarded::holding(&residual);
     let algorithm = match kind {
         Kind::Direct => Some(Algorithm::Direct(Direct::new(&filters, Usage::Often(None)).unwrap())),
-        Kind::Winograd(variant) => {
-            Some(Algorithm::Winograd(Winograd::new(&filters, Plan::new(&filters, variant).unwrap(), None).unwrap()))
-        }
+        Kind::Winograd(variant) => Some(Algorithm::Winograd(
+            Winograd::new(&filters, Plan::new(&filters, variant).unwrap(), None).unwrap().into(),
+        )),
         Kind::LateWinograd => {
             let Some(plan) = Plan::late(&filters) else { return };
-            Some(Algorithm::Winograd(Winograd::new(&filters, plan, None).unwrap()))
+            Some(Algorithm::Winograd(Winograd::new(&filters, plan, None).unwrap().into()))
         }
         Kind::Transposed => None,
     };
     match algorithm {
-        Some(algorithm) => Convolution(algorithm).run(&slides, &input, out.slice(), &epilogue),
+        Some(algorithm) => Convolution(algorithm).run(&slides, &input, out.slice(), &epilogue).unwrap(),
         None => TransposedConvolution::new(&filters, Usage::Often(None)).unwrap().run(
             &slides.map(Axis::from),
             &input,
@@ -172,6 +184,18 @@ fn winograd_convolutions_match() {
 }
 
 #[test]
+fn an_outlier_reaches_only_the_outputs_that_depend_on_it() {
+    sweep(2, |random| {
+        for kind in Variant::ALL.map(Kind::Winograd).into_iter().chain([Kind::LateWinograd]) {
+            for outlier in [f32::NAN, f32::NEG_INFINITY, -1e30] {
+                let slides = [Slide::UNIT, same(6, 3), same(6, 3)];
+                check_with(random, Case { kind, batch: 1, groups: 1, inputs: 3, outputs: 4, slides }, Some(outlier));
+            }
+        }
+    });
+}
+
+#[test]
 fn strided_stems_match() {
     let halving = Slide { input: 25, output: 13, kernel: 7, stride: 2, dilation: 1, pad_before: 3, pad_after: 3 };
     sweep(1, |random| {
@@ -186,10 +210,6 @@ fn strided_stems_match() {
 
 #[test]
 fn blocked_and_threaded_convolutions_match() {
-    let same = |size, kernel: usize| {
-        let pad = kernel / 2;
-        Slide { input: size, output: size, kernel, stride: 1, dilation: 1, pad_before: pad, pad_after: pad }
-    };
     let cases = [
         (Kind::Direct, 1, 130, 70, 3, 3),
         (Kind::Direct, 4, 8, 8, 17, 3),

@@ -176,8 +176,7 @@ fn conv(site: &Site<'_>) -> Result<Kernel> {
             Some(packed) => packed,
             None => &Convolution::for_one_run(&filters(weights.bytes(), channels, groups, &window))?,
         };
-        convolution.run(&slides, input.as_slice(), output.as_mut_slice(), &epilogue(call.inputs));
-        Ok(())
+        convolution.run(&slides, input.as_slice(), output.as_mut_slice(), &epilogue(call.inputs))
     });
     Ok(kernel.named(algorithm))
 }
@@ -211,4 +210,58 @@ fn transposed_conv(site: &Site<'_>) -> Result<Kernel> {
         convolution.run(&axes, input.as_slice(), output.as_mut_slice(), &epilogue(call.inputs));
         Ok(())
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cpu::bind::testing::{Case, random_tensor, window_of};
+    use crate::ir::ValueId;
+    use crate::ir::ops::Unary;
+    use crate::kernels::slide::Slide;
+    use crate::kernels::testing::{Random, slide, sweep};
+    use crate::tensor::DType;
+
+    /// A constant or an input.
+    fn operand(case: &mut Case, random: &mut Random, shape: &[usize]) -> ValueId {
+        let tensor = random_tensor(random, DType::F32, shape, 1.0);
+        if random.flag() { case.b.constant(tensor) } else { case.feed(tensor) }
+    }
+
+    #[test]
+    fn stacked_products_match_the_reference() {
+        sweep(25, |random| {
+            let (rows, depth, columns) = (random.size(1, 7), random.pick(&[0, 1, 5, 18]), random.pick(&[1, 3, 20]));
+            let [left_stack, right_stack] = [(); 2].map(|()| random.pick(&[&[][..], &[1], &[3], &[2, 1], &[2, 3]]));
+            let (mut case, transpose_b) = (Case::default(), random.flag());
+            let left = case.random(random, DType::F32, &[left_stack, &[rows, depth]].concat(), 1.0);
+            let matrix = if transpose_b { [columns, depth] } else { [depth, columns] };
+            let right = operand(&mut case, random, &[right_stack, &matrix].concat());
+            let bias = operand(&mut case, random, &[columns]);
+            let plain = case.b.apply(MatMul { transpose_b, ..MatMul::default() }, &[left, right]).unwrap();
+            let epilogue = ops::Epilogue { bias: true, residual: true, activation: Some(Unary::Relu) };
+            let fused = case.b.apply(MatMul { transpose_b, epilogue }, &[left, right, bias, plain]).unwrap();
+            case.check(&[plain, fused], 1e-5);
+        });
+    }
+
+    #[test]
+    fn convolutions_match_the_reference() {
+        sweep(12, |random| {
+            let rank = random.size(1, 2);
+            let slides: Vec<Slide> = (0..rank).map(|_| slide(random, 5)).collect();
+            let (window, sizes) = (window_of(&slides), slides.iter().map(|slide| slide.input).collect());
+            let (mut case, groups) = (Case::default(), random.size(1, 2));
+            let x = case.random(random, DType::F32, &[vec![2], sizes, vec![2 * groups]].concat(), 1.0);
+            let weights = operand(&mut case, random, &[&[3 * groups, 2], &window.kernel[..]].concat());
+            let bias = operand(&mut case, random, &[3 * groups]);
+            let epilogue = ops::Epilogue { bias: true, residual: false, activation: Some(Unary::Silu) };
+            let y = case.b.apply(Conv { window: window.clone(), groups, epilogue }, &[x, weights, bias]).unwrap();
+            // Negative pads extend the result.
+            let pads = (0..rank).map(|_| (random.pick(&[-2i64, 0, 1]).into(), (-1i64).into())).collect();
+            let back = ConvTranspose { window: Window { pads, ..window }, groups, epilogue: ops::Epilogue::default() };
+            let z = case.b.apply(back, &[y, weights]).unwrap();
+            case.check(&[y, z], 2e-5);
+        });
+    }
 }

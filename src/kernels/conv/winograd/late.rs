@@ -15,6 +15,7 @@ use crate::kernels::conv::Filters;
 use crate::kernels::gemm::{Storage, Unpacked};
 use crate::pool;
 use crate::simd::{self, CACHE_LINE, Isa, Level, MAX_LANES};
+use crate::tensor::Buffer;
 
 /// The tiles that share a transformed filter.
 pub(super) const TILES: usize = 4;
@@ -30,13 +31,8 @@ const PASS_CHUNKS: usize = 2;
 /// Stands for no single row of the filter.
 const ALL_ROWS: usize = 3;
 
-/// Whether the instruction set has the registers for it.
-pub(super) fn is_available(level: Level) -> bool {
-    fn registers<I: Isa>(_: I) -> usize {
-        I::REGISTERS
-    }
-    simd::visit!(level, |isa| registers(isa)) >= 32
-}
+/// The registers that a pass needs.
+pub(super) const REGISTERS: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct LateWeights {
@@ -62,6 +58,17 @@ impl LateWeights {
         let factor = |point: usize| if point + 1 == SIDE { 1.0 } else { algorithm.filter_row(point)[0] };
         let factors = std::array::from_fn(|point| (factor(point / SIDE) * factor(point % SIDE)) as f32);
         Ok(Self { level, storage, inputs, outputs, factors })
+    }
+
+    /// The filters as they were given.
+    pub fn original(&self) -> Result<Buffer> {
+        let (lanes, depth) = (self.level.lanes(), self.inputs * TAPS);
+        let mut original = Buffer::of::<f32>(self.outputs * depth)?;
+        for (output, filter) in original.as_mut_slice::<f32>().chunks_exact_mut(depth).enumerate() {
+            let packed = self.storage.values()[output / lanes * lanes * depth + output % lanes..].iter();
+            filter.iter_mut().zip(packed.step_by(lanes)).for_each(|(to, from)| *to = *from);
+        }
+        Ok(original)
     }
 
     pub fn run(&self, tiles: &Tiles<'_>) {
@@ -97,7 +104,7 @@ impl LateWeights {
 
     #[inline(always)]
     fn multiply<I: Isa>(&self, isa: I, inputs: &[f32], weights: &[f32], sums: &mut [f32]) {
-        if const { I::REGISTERS < 32 } {
+        if const { I::REGISTERS < REGISTERS } {
             unreachable!("the plan asks for more registers");
         }
         let sums = &mut sums[..TILES * TILE_LEN];

@@ -4,8 +4,9 @@
 //! point by point, which over all channels is one matrix product per point, and interpolated back. With 6 points, a
 //! 3 x 3 filter gives 4 x 4 outputs for 36 multiplications in place of 144, but its weights grow fourfold.
 //!
-//! Rounding errors are a few times those of direct convolution and follow the largest value in the tile, and a
-//! non-finite input spoils its whole tile.
+//! Rounding errors are a few times those of direct convolution, and follow the largest value in the tile. A
+//! non-finite or enormous input would spoil outputs that do not depend on it, so a run that meets one is repeated by
+//! direct convolution.
 
 #![allow(unsafe_code, reason = "transforms address tiles whose bounds are checked once per run")]
 
@@ -23,12 +24,14 @@ pub(super) use plan::Plan;
 pub(super) use plan::Variant;
 use tiles::Tiles;
 
+use super::direct::Direct;
 use super::{ExpectedOutput, Filters};
 use crate::error::Result;
 use crate::kernels::gemm::{self, Epilogue, Matrix, PackedMatrices, TileShape, Usage};
 use crate::kernels::slide::Slide;
 use crate::pool;
 use crate::simd::{self, MAX_LANES};
+use crate::tensor::Buffer;
 
 /// The multiply-adds that are worth handing to another thread.
 const GRAIN: usize = 1 << 18;
@@ -45,13 +48,13 @@ const MIN_THREAD_HEIGHT: usize = 2;
 pub(super) struct Winograd {
     plan: Plan,
     weights: Weights,
-    inputs: usize,
-    outputs: usize,
+    /// The filters' sizes, without their bytes.
+    filters: Filters<'static>,
 }
 
 #[derive(Debug)]
 enum Weights {
-    Transformed(PackedMatrices),
+    Transformed { packed: PackedMatrices, original: Buffer },
     Late(LateWeights),
 }
 
@@ -60,21 +63,33 @@ impl Winograd {
         let weights = if plan.is_late {
             Weights::Late(LateWeights::new(filters)?)
         } else {
-            Weights::Transformed(weights::pack(filters, &plan, Usage::Often(Some(plan.tiles(filters, expected))))?)
+            let packed = weights::pack(filters, &plan, Usage::Often(Some(plan.tiles(filters, expected))))?;
+            Weights::Transformed { packed, original: Buffer::copy_of(filters.bytes)? }
         };
-        Ok(Self { plan, weights, inputs: filters.inputs, outputs: filters.outputs })
+        Ok(Self { plan, weights, filters: Filters { bytes: &[], ..*filters } })
     }
 
-    pub fn run(&self, slides: &[Slide; 3], input: &[f32], out: &mut [f32], epilogue: &Epilogue<'_>) {
-        let tiles = Tiles::new(&self.plan, slides, (input, self.inputs), (out, self.outputs), epilogue);
-        match &self.weights {
-            Weights::Transformed(weights) => self.run_products(weights, &tiles),
-            Weights::Late(weights) => weights.run(&tiles),
+    pub fn run(&self, slides: &[Slide; 3], input: &[f32], out: &mut [f32], epilogue: &Epilogue<'_>) -> Result<()> {
+        let tiles = Tiles::new(&self.plan, slides, (input, self.filters.inputs), (out, self.filters.outputs), epilogue);
+        let original = match &self.weights {
+            Weights::Transformed { packed, original } => {
+                self.run_products(packed, &tiles);
+                tiles.are_spoiled().then_some(original)
+            }
+            Weights::Late(weights) => {
+                weights.run(&tiles);
+                if tiles.are_spoiled() { Some(&weights.original()?) } else { None }
+            }
+        };
+        if let Some(original) = original {
+            Direct::new(&Filters { bytes: original.bytes(), ..self.filters }, Usage::Once)?
+                .run(slides, input, out, epilogue);
         }
+        Ok(())
     }
 
     fn run_products(&self, weights: &PackedMatrices, tiles: &Tiles<'_>) {
-        let Self { plan, inputs, outputs, .. } = self;
+        let (plan, Filters { inputs, outputs, .. }) = (&self.plan, self.filters);
         let (count, points, shape) = (tiles.count, plan.variant.points(), TileShape::of(tiles.level));
         let threads = pool::threads().min(count.saturating_mul(points * weights.depth() * outputs) / GRAIN).max(1);
 
@@ -84,13 +99,13 @@ impl Winograd {
         let by_tiles = (count / (MIN_THREAD_HEIGHT * shape.rows)).max(threads.div_ceil(units)).min(threads).min(count);
         let parts = (threads / by_tiles).min(units);
 
-        let tile_bytes = points * (plan.pieces.len() * inputs).max(*outputs) * size_of::<f32>();
+        let tile_bytes = points * (plan.pieces.len() * inputs).max(outputs) * size_of::<f32>();
         let room = simd::caches().l2 * BLOCK_PERCENT / 100;
         let block = (room / tile_bytes / shape.rows).clamp(MIN_BLOCK_HEIGHT, MAX_BLOCK_HEIGHT) * shape.rows;
         let blocks = count.div_ceil(block).next_multiple_of(by_tiles).min(count);
         let run_block = |task| {
             let part = pool::split(units, parts, task / blocks);
-            let channels = part.start * unit..(part.end * unit).min(*outputs);
+            let channels = part.start * unit..(part.end * unit).min(outputs);
             self.run_block(weights, tiles, pool::split(count, blocks, task % blocks), channels);
         };
         if threads == 1 { (0..blocks).for_each(run_block) } else { pool::for_each(blocks * parts, run_block) }
@@ -99,7 +114,7 @@ impl Winograd {
     fn run_block(&self, weights: &PackedMatrices, tiles: &Tiles<'_>, range: Range<usize>, channels: Range<usize>) {
         let (plan, rows, depth, columns) = (&self.plan, range.len(), weights.depth(), weights.columns());
         let products = channels.start / columns..channels.end.div_ceil(columns);
-        let per_product = self.inputs / plan.products;
+        let per_product = self.filters.inputs / plan.products;
         let inputs = products.start * per_product..products.end * per_product;
         let [left_stride, out_stride] =
             [products.len() * depth, channels.len()].map(|len| len.next_multiple_of(MAX_LANES));

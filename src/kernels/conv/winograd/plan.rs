@@ -92,7 +92,8 @@ impl Plan {
 
     pub fn late(filters: &Filters<'_>) -> Option<Self> {
         let fits = filters.groups == 1 && filters.kernel == [1, 3, 3] && filters.strides[1..] == [1; 2];
-        let plan = Self::new(filters, Variant::Square4Of3).filter(|_| fits && late::is_available(simd::level()))?;
+        let plan =
+            Self::new(filters, Variant::Square4Of3).filter(|_| fits && simd::level().registers() >= late::REGISTERS)?;
         Some(Self { is_late: true, ..plan })
     }
 

@@ -4,12 +4,13 @@
 
 use std::hint::black_box;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::plan::{Plan, Variant};
 use super::points;
 use crate::kernels::gemm::{Addend, Epilogue};
-use crate::kernels::math;
 use crate::kernels::slide::Slide;
+use crate::kernels::{lanes, math};
 use crate::pool::SharedOutput;
 use crate::simd::{self, Isa, Level};
 
@@ -39,6 +40,7 @@ pub(super) struct Tiles<'a> {
     /// The values in a plane of the input and of the output.
     plane_lens: [usize; 2],
     epilogue: &'a Epilogue<'a>,
+    spoiled: AtomicBool,
 }
 
 /// Where a tile lies in the output.
@@ -92,7 +94,19 @@ impl<'a> Tiles<'a> {
         let count = batch * planes.output * sides[0].tiles * sides[1].tiles;
         let level = simd::level();
         let is_stem = plan.is_stem(inputs) && planes == Slide::UNIT && [height.stride, width.stride] == [2, 2];
-        Self { level, is_stem, count, plan, planes, sides, input, out: SharedOutput::new(out), plane_lens, epilogue }
+        Self {
+            level,
+            is_stem,
+            count,
+            plan,
+            planes,
+            sides,
+            input,
+            out: SharedOutput::new(out),
+            plane_lens,
+            epilogue,
+            spoiled: AtomicBool::new(false),
+        }
     }
 
     /// Writes `channels` of the inputs of `tiles` at each point: a row for each tile, `stride` apart, in slots
@@ -138,6 +152,11 @@ impl<'a> Tiles<'a> {
             // SAFETY: by the caller's promise.
             unsafe { with_sizes!(self.interpolate_tile(place, &channels, from.add(row * stride), slot_len)) }
         }
+    }
+
+    /// Whether some output was non-finite or enormous, so that its neighbours cannot be trusted.
+    pub fn are_spoiled(&self) -> bool {
+        self.spoiled.load(Ordering::Relaxed)
     }
 
     fn places(&self, tiles: Range<usize>) -> impl Iterator<Item = Place> {
@@ -292,12 +311,12 @@ impl<'a> Tiles<'a> {
         let columns = (0..OX).take_while(|x| left + x * along.slide.dilation < along.slide.output).count();
         let out = self.out.as_mut_ptr().wrapping_add(corner);
         let addend = match self.epilogue.addend {
-            Addend::None => None,
             Addend::Values(values) => Some(values[corner..].as_ptr()),
-            Addend::Output => Some(out.cast_const()),
+            _ => None,
         };
         let bounds = self.epilogue.activation.bounds();
         let (low, high) = bounds.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
+        let mut all_squares = isa.zero();
 
         for at in (0..channels.len()).step_by(I::LANES) {
             let count = I::LANES.min(channels.len() - at);
@@ -316,12 +335,17 @@ impl<'a> Tiles<'a> {
                 }
                 half[y] = points::interpolate(isa, row);
             }
+            let mut squares = isa.zero();
             for x in 0..OX {
                 let mut column = [isa.zero(); PY];
                 for y in 0..PY {
                     column[y] = half[y][x];
                 }
                 let column = points::interpolate::<I, PY, OY>(isa, column);
+                // Every point reaches one of the four corners.
+                if x == 0 || x + 1 == OX {
+                    squares = isa.mul_add(column[0], column[0], isa.mul_add(column[OY - 1], column[OY - 1], squares));
+                }
                 for y in 0..OY {
                     if y < rows && x < columns {
                         let (at, mut value) = (y * pitch[0] + x * pitch[1] + at, isa.add(column[y], bias));
@@ -335,6 +359,10 @@ impl<'a> Tiles<'a> {
                     }
                 }
             }
+            all_squares = isa.add(all_squares, lanes::fill_rest(isa, squares, count, 0.0));
+        }
+        if isa.any(isa.is_nan(isa.sub(all_squares, all_squares))) {
+            self.spoiled.store(true, Ordering::Relaxed);
         }
         for y in (0..rows).filter(|_| bounds.is_none()) {
             // SAFETY: these are the pixels just written.
