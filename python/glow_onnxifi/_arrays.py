@@ -47,8 +47,3 @@ def strings(value: Any, declared: str) -> tuple[tuple[int, ...], list[str]]:
 
 def from_strings(shape: list[int], items: list[str]) -> NDArray[Any]:
     return np.array(items, dtype=object).reshape(shape)
-
-
-def to_maps(keys: NDArray[Any], rows: NDArray[Any]) -> list[dict[int | str, float]]:
-    labels = keys.tolist()
-    return [dict(zip(labels, row, strict=True)) for row in rows.tolist()]

@@ -5,7 +5,7 @@ use onnxifi::error;
 use onnxifi::tensor::{DType, Input, Tensor, Type, Value};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
+use pyo3::types::{IntoPyDict, PyList, PyTuple};
 
 use crate::arrays::{Array, NewArray, conversions};
 use crate::errors::{Failure, Result};
@@ -104,7 +104,16 @@ pub fn to_python<'py>(py: Python<'py>, value: &Value) -> Result<Bound<'py, PyAny
 /// One dictionary for each row of an array.
 pub fn to_maps<'py>(keys: &Tensor, rows: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
     let py = rows.py();
-    Ok(conversions(py)?.call_method1("to_maps", (to_array(py, keys)?, rows))?)
+    let labels = match keys.strings() {
+        Ok(texts) => PyList::new(py, texts)?,
+        Err(_) => PyList::new(py, keys.ints()?)?,
+    };
+    let (labels, maps): (Vec<_>, _) = (labels.iter().collect(), PyList::empty(py));
+    let values = Held::tensor(rows, DType::F32)?;
+    for row in values.input()?.view()?.as_slice::<f32>().chunks(labels.len()) {
+        maps.append(labels.iter().zip(row).into_py_dict(py)?)?;
+    }
+    Ok(maps.into_any())
 }
 
 fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Bound<'py, PyAny>> {

@@ -16,8 +16,8 @@ use crate::error::Result;
 use crate::pool::{self, SharedOutput};
 use crate::simd::{self, CACHE_LINE, Level, MAX_LANES};
 
-/// The multiply-adds of one step below which meeting after it costs more than sharing it gains.
-const SHARED_STEP_FROM: usize = 60_000;
+/// The weights of one product for one sequence below which meeting after it costs more than sharing it gains.
+const SHARED_PRODUCT_FROM: usize = 180_000;
 /// The multiply-adds of a whole call below which it stays on one thread.
 const PARALLEL_FROM: usize = 200_000;
 
@@ -46,6 +46,11 @@ impl Equations {
     fn gates(self) -> usize {
         self.phases()[self.phases().len() - 1].1
     }
+}
+
+/// Whether threads should share each step. Reading a weight takes as long as using it for two sequences.
+fn is_worth_sharing(equations: Equations, units: usize, batch: usize) -> bool {
+    equations.gates() * units * units * batch.div_ceil(2) >= SHARED_PRODUCT_FROM * equations.phases().len()
 }
 
 /// One walk over the steps.
@@ -94,8 +99,10 @@ impl Recurrent {
     ) -> Result<Self> {
         let (row_bytes, threads) = (units * size_of::<f32>(), pool::threads());
         let matrix_bytes = equations.gates() * units * row_bytes;
-        let blocks = threads * (matrix_bytes / threads).div_ceil(simd::caches().l2 / 4).max(1);
-        let blocks = if equations.gates() * units * units * expected_batch < SHARED_STEP_FROM { 1 } else { blocks };
+        // With several sequences, each product prepares their states anew, so there should be few.
+        let block_bytes = simd::caches().l2 / if expected_batch < 4 { 2 } else { 1 };
+        let blocks = threads * (matrix_bytes / threads).div_ceil(block_bytes).max(1);
+        let blocks = if is_worth_sharing(equations, units, expected_batch) { blocks } else { 1 };
         let block_units = units.div_ceil(blocks).next_multiple_of(2 * MAX_LANES).max(1);
         let mut packed = Vec::new();
         for walk in 0..walks.len() {
@@ -142,7 +149,7 @@ impl Recurrent {
             let (threads, matrix) = (pool::threads(), self.equations.gates() * units * units);
             let parts = threads.div_ceil(walks).min(batch);
             let stays_cached = matrix * size_of::<f32>() <= simd::caches().l2;
-            let is_worth_sharing = matrix * batch >= SHARED_STEP_FROM;
+            let is_worth_sharing = is_worth_sharing(self.equations, units, batch);
             // With many sequences each weight is used often enough that it need not be cached.
             let goes_apart = !is_worth_sharing || (walks * parts >= threads && (stays_cached || batch / parts >= 32));
             if goes_apart && matrix * batch * steps >= PARALLEL_FROM {
@@ -197,15 +204,27 @@ impl Call<'_> {
                 let time = if self.layer.walks[walk].backward { self.steps - 1 - step } else { step };
                 for phase in 0..equations.phases().len() {
                     pool::for_each_chunk(sums, sums_len, |thread, sums| {
-                        let own = pool::split(blocks, threads, thread);
+                        let (own, at) = (pool::split(blocks, threads, thread), Position { walk, step, time, phase });
+                        // Other threads wrote much of it, and the product would wait for one line after another.
+                        if threads > 1 {
+                            prefetch(self.left_side(at, &rows));
+                        }
                         for index in 0..own.len() {
                             let block = if step % 2 == 0 { own.start + index } else { own.end - 1 - index };
-                            self.block(Position { walk, step, time, phase }, block, rows.clone(), sums);
+                            self.block(at, block, rows.clone(), sums);
                         }
                     });
                 }
             }
         });
+    }
+
+    /// The states that this phase multiplies by its weights.
+    fn left_side(&self, at: Position, rows: &Range<usize>) -> &[f32] {
+        let source = if at.phase == 0 { &self.hidden[at.step % 2] } else { &self.kept };
+        let first = (at.walk * self.batch + rows.start) * self.layer.units;
+        // SAFETY: these rows are in bounds by the assertion in `run`, and nothing writes them during this phase.
+        unsafe { std::slice::from_raw_parts(source.as_mut_ptr().add(first), rows.len() * self.layer.units) }
     }
 
     fn block(&self, at: Position, block: usize, rows: Range<usize>, sums: &mut [f32]) {
@@ -214,15 +233,11 @@ impl Call<'_> {
         let (first_gate, end_gate) = equations.phases()[at.phase];
         for row in rows.clone() {
             for gate in first_gate..end_gate {
-                let values = self.projected(at, row, gate, &own);
-                values.chunks(CACHE_LINE / size_of::<f32>()).for_each(|line| simd::prefetch(line.as_ptr()));
+                prefetch(self.projected(at, row, gate, &own));
             }
         }
 
-        let source = if at.phase == 0 { &self.hidden[at.step % 2] } else { &self.kept };
-        let first = (at.walk * self.batch + rows.start) * units;
-        // SAFETY: these rows are in bounds by the assertion in `run`, and nothing writes them during this phase.
-        let values = unsafe { std::slice::from_raw_parts(source.as_mut_ptr().add(first), rows.len() * units) };
+        let values = self.left_side(at, &rows);
         let matrix = (at.walk * equations.phases().len() + at.phase) * units.div_ceil(block_units) + block;
         let (weights, width) = (self.layer.weights[matrix].panels(0), (end_gate - first_gate) * own.len());
         gemm::multiply(Matrix { values, rows: rows.len(), stride: units }, weights, sums, width, &Epilogue::default());
@@ -314,6 +329,10 @@ impl Call<'_> {
         }
         out.copy_from_slice(next);
     }
+}
+
+fn prefetch(values: &[f32]) {
+    values.chunks(CACHE_LINE / size_of::<f32>()).for_each(|line| simd::prefetch(line.as_ptr()));
 }
 
 /// `values[i] = formula(values[i], a[i], b[i])`, in a form that the compiler vectorizes.

@@ -106,10 +106,10 @@ impl DType {
         self == Self::Bool || self.facts().2 != Class::Other
     }
 
-    /// The float type in which a chain of steps on this type loses nothing that matters.
+    /// The type for intermediate results: float32 for the floats up to that width, and float64 for all other numbers.
     #[must_use]
-    pub fn at_least_f32(self) -> Self {
-        if self == Self::F64 { self } else { Self::F32 }
+    pub fn computing_type(self) -> Self {
+        if self.is_float() && self != Self::F64 { Self::F32 } else { Self::F64 }
     }
 
     /// The least and greatest value of an integer or boolean type.

@@ -94,6 +94,22 @@ def test_nested_loops_read_values_from_every_level():
     check(graph, {"trips": 4, "x": ROWS}, {"trips": 2, "x": ROWS[:2]})
 
 
+def test_half_floats_cross_the_borders_of_regions():
+    graph = """g (int64 trips, bool c, float16[n, 3] x) => (float16[n, 3] y, float16[?, n, 3] all) <bool go = {1}> {
+        twice = Add(x, x)
+        y, all = Loop(trips, go, twice)
+        <body = b (int64 i, bool d, float16[n, 3] a) => (bool d2, float16[n, 3] a2, float16[n, 3] shown) {
+            d2 = Identity(d)
+            a2 = If(c) <
+                then_branch = t () => (float16[n, 3] p) { p = Add(a, twice) },
+                else_branch = e () => (float16[n, 3] q) { q = Sub(a, x) }
+            >
+            shown = Neg(a2)
+        }>
+    }"""
+    check(graph, *({"trips": 3, "c": c, "x": ROWS.astype(np.float16)} for c in (True, False)))
+
+
 def test_a_loop_fills_a_sequence_with_slices():
     graph = """g (int64 trips, float[n, 3] x) => (float[?, 3] joined, float[?, 3] last, int64 count)
     <bool go = {1}, int64[1] zero = {0}, int64 end = {-1}> {

@@ -44,6 +44,26 @@ def test_the_last_block_may_be_short():
     check("DequantizeLinear", [draws.integers(np.int8, 3, 10), *blocked], "", axis=1, block_size=4)
 
 
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((), {}),
+        ((70,), {"axis": 1}),
+        ((33,), {"axis": -1}),
+        ((40, 18, 33), {"axis": 1, "block_size": 4}),
+        ((40, 70, 3), {"axis": 2, "block_size": 16}),
+    ],
+)
+def test_constant_weights_at_each_granularity(shape, attributes):
+    draws = Draws()
+    inputs = [
+        Weight(draws.integers(np.int8, 40, 70, 33)),
+        draws.scales(*shape),
+        Weight(draws.integers(np.int8, *shape)),
+    ]
+    check("DequantizeLinear", inputs, "", **attributes)
+
+
 def test_integer_products_with_a_zero_point_for_each_row_and_column():
     draws = Draws()
     inputs = [

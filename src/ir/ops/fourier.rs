@@ -1,55 +1,71 @@
 //! The discrete Fourier transform.
 
-use num_complex::Complex64;
+use rustfft::num_complex::Complex64;
 use rustfft::{FftDirection, FftPlannerScalar};
 
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, Relation};
-use crate::tensor::{DType, Dim, Tensor, Type, Value};
+use crate::tensor::{DType, Dim, Element, Tensor, Type, Value};
 use crate::{check, pool};
 
-/// Transforms each line of a float64 tensor `[..., length, 2]`, whose last axis holds real and imaginary parts.
-/// Neither direction divides by the length.
+/// The planner's tables are allocated infallibly, and are several times the size of a line.
+const MAX_LENGTH: usize = 1 << 25;
+const POINTS_PER_TASK: usize = 1 << 11;
+
+/// Transforms each line of a float32 or float64 tensor `[..., length, parts]`, whose last axis holds a real and perhaps
+/// an imaginary part, into `[..., bins, 2]`. It computes in float64, and neither direction divides by the length.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fourier {
     pub inverse: bool,
+    /// Keeps only the first `length / 2 + 1` bins.
+    pub one_sided: bool,
 }
 
 impl Fourier {
-    /// The planner's tables are allocated infallibly, and several times the size of a line.
-    const MAX_LENGTH: usize = 1 << 25;
-    const POINTS_PER_TASK: usize = 1 << 12;
+    fn transform<T: Element + Into<f64>>(self, x: &Tensor, shape: &[usize], round: fn(f64) -> T) -> Result<Tensor> {
+        let (input, axis) = (x.as_slice::<T>()?, shape.len() - 2);
+        let (length, parts, bins) = (x.shape()[axis], x.shape()[axis + 1], shape[axis]);
+        let direction = if self.inverse { FftDirection::Inverse } else { FftDirection::Forward };
+        let plan = FftPlannerScalar::<f64>::new().plan_fft(length, direction);
+        Tensor::build(T::DTYPE, shape, |mut view| {
+            pool::for_each_rows(view.as_mut_slice::<[T; 2]>(), bins, POINTS_PER_TASK.div_ceil(length), |lines, out| {
+                let mut buffer = vec![Complex64::default(); length + plan.get_inplace_scratch_len()];
+                let (line, scratch) = buffer.split_at_mut(length);
+                for (index, out) in lines.zip(out.chunks_mut(bins)) {
+                    for (point, sample) in line.iter_mut().zip(input[index * length * parts..].chunks_exact(parts)) {
+                        *point = Complex64::new(sample[0].into(), sample.get(1).map_or(0.0, |&part| part.into()));
+                    }
+                    plan.process_with_scratch(line, scratch);
+                    out.iter_mut().zip(&*line).for_each(|(out, bin)| *out = [round(bin.re), round(bin.im)]);
+                }
+            });
+            Ok(())
+        })
+    }
 }
 
 impl Operator for Fourier {
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
-        let x = cx.typed(0, DType::F64)?;
-        check!(x.rank() >= 2, InvalidModel, "expected lines of complex numbers, found {x}")?;
-        cx.unify("the size of the last axis", &x.dims[x.rank() - 1], &2.into())?;
-        cx.require("the transform's length", &x.dims[x.rank() - 2], Relation::AtMost, &Self::MAX_LENGTH.into())?;
-        Ok(vec![x.clone().into()])
+        let x = cx.float(0)?;
+        check!(x.rank() >= 2 && x.dtype.bits() >= 32, InvalidModel, "expected lines of wide floats, found {x}")?;
+        let (outer, length, parts) = (&x.dims[..x.rank() - 2], &x.dims[x.rank() - 2], &x.dims[x.rank() - 1]);
+        cx.require("the size of the last axis", parts, Relation::EqualOrOne, &2.into())?;
+        cx.require("the transform's length", length, Relation::AtLeast, &Dim::ONE)?;
+        cx.require("the transform's length", length, Relation::AtMost, &MAX_LENGTH.into())?;
+        let bins = if self.one_sided { length.floor_div(2) + 1 } else { length.clone() };
+        cx.one(x.dtype, [outer, &[bins, 2.into()]].concat())
     }
 
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
-        let x = cx.tensor(0)?;
-        if x.is_empty() {
-            return Ok(vec![x.clone().into()]);
-        }
-        let (length, input) = (x.shape()[x.shape().len() - 2], x.as_slice::<f64>()?);
-        let direction = if self.inverse { FftDirection::Inverse } else { FftDirection::Forward };
-        let plan = FftPlannerScalar::<f64>::new().plan_fft(length, direction);
-        let result = Tensor::build(DType::F64, x.shape(), |mut view| {
-            let grain = Self::POINTS_PER_TASK.div_ceil(length);
-            pool::for_each_rows(view.as_mut_slice::<Complex64>(), length, grain, |lines, part| {
-                part.copy_from_slice(bytemuck::cast_slice(&input[lines.start * length * 2..lines.end * length * 2]));
-                plan.process(part);
-            });
-            Ok(())
-        })?;
-        Ok(vec![result.into()])
+        let (x, shape) = (cx.tensor(0)?, cx.output_shape(0)?);
+        let result = match x.dtype() {
+            DType::F32 => self.transform(x, &shape, |part| part as f32),
+            _ => self.transform(x, &shape, |part| part),
+        };
+        Ok(vec![result?.into()])
     }
 
     fn work(&self, inputs: &[&Type], _: &[&Type]) -> Dim {
-        inputs[0].dims().iter().product::<Dim>() * 128
+        inputs[0].dims().iter().product::<Dim>() * 256
     }
 }

@@ -4,10 +4,10 @@
 //! product and keep the weights narrow.
 
 use super::{Binary, Cast, Unary};
-use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
-use crate::tensor::{DType, Dim, Overflow, Type};
+use crate::tensor::{DType, Dim, Overflow, Tensor, Type};
+use crate::{check, pool};
 
 /// Which elements share a scale and a zero point, and so the shape of those two inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,6 +114,47 @@ pub struct Dequantize {
     pub granularity: Granularity,
 }
 
+impl Dequantize {
+    /// The float32 result for elements of one byte. Folding the decomposition would take minutes for a language model.
+    fn expand_weights(self, x: &Tensor, scale: &Tensor, zero_point: &Tensor) -> Result<Tensor> {
+        const ELEMENTS_PER_TASK: usize = 1 << 15;
+        let codes = Tensor::from_bytes(x.dtype(), &[256], (0..=u8::MAX).collect())?;
+        let levels: Vec<f32> = codes.cast(DType::F32, Overflow::Saturate)?.to_vec();
+        let (scales, zero_points) = (scale.cast(DType::F32, Overflow::Saturate)?.to_vec::<f32>(), zero_point.bytes());
+        let (axis, block) = match self.granularity {
+            Granularity::Tensor => (None, 1),
+            Granularity::Axis(axis) => (Some(axis), 1),
+            Granularity::Blocks { axis, size } => (Some(axis), size),
+        };
+        let size = axis.map_or(1, |axis| x.shape()[axis]);
+        let inner: usize = x.shape()[axis.map_or(0, |axis| axis + 1)..].iter().product();
+        let is_blocked = matches!(self.granularity, Granularity::Blocks { .. });
+        // The parameters of an element, and how many elements from it on share them.
+        let run_at = |index: usize| {
+            let (outer, along, within) = (index / inner / size, index / inner % size, index % inner);
+            let pair = (outer * size.div_ceil(block) + along / block) * inner + within;
+            match inner {
+                _ if !is_blocked => (along, inner - within),
+                1 => (pair, (block - along % block).min(size - along)),
+                _ => (pair, 1),
+            }
+        };
+        Tensor::build(DType::F32, x.shape(), |mut view| {
+            pool::for_each_rows(view.as_mut_slice::<f32>(), 1, ELEMENTS_PER_TASK, |range, out| {
+                let mut index = range.start;
+                while index < range.end {
+                    let (pair, len) = run_at(index);
+                    let (scale, zero_point) = (scales[pair], levels[usize::from(zero_points[pair])]);
+                    let run = out[index - range.start..].iter_mut().zip(&x.bytes()[index..index + len]);
+                    run.for_each(|(out, &code)| *out = (levels[usize::from(code)] - zero_point) * scale);
+                    index += len;
+                }
+            });
+            Ok(())
+        })
+    }
+}
+
 impl Operator for Dequantize {
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let (x, real) = (cx.numeric(0)?, cx.float(1)?.dtype);
@@ -128,8 +169,15 @@ impl Operator for Dequantize {
 
     fn decompose(&self, b: &mut Builder, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
         let (dims, real) = (b.dims(inputs[0]).to_vec(), b.dtype(inputs[1]));
+        if let [Some(x), Some(scale), Some(zero_point)] = [0, 1, 2].map(|input| b.as_constant(inputs[input]))
+            && x.dtype().size() == 1
+            && real != DType::F64
+        {
+            let weights = b.constant(self.expand_weights(x, scale, zero_point)?);
+            return Ok(vec![b.cast(weights, real)?]);
+        }
         let [mut x, scale, mut zero_point] = self.granularity.align(b, inputs)?;
-        let wide = real.at_least_f32();
+        let wide = real.computing_type();
         if !b.is_all_zero(zero_point) {
             let exact = if b.dtype(x).bits() > 16 { DType::F64 } else { wide };
             (x, zero_point) = (b.cast(x, exact)?, b.cast(zero_point, exact)?);

@@ -101,7 +101,7 @@ fn bit_shift(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
 
 fn is_inf(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     // Some 8-bit floats have no infinity to compare with.
-    let x = b.cast(n.input(0)?, layers::computing_type(b.dtype(n.input(0)?)))?;
+    let x = b.cast(n.input(0)?, b.dtype(n.input(0)?).computing_type())?;
     let (x, sought) = match (n.attr_or("detect_negative", true)?, n.attr_or("detect_positive", true)?) {
         (true, true) => (b.unary(Unary::Abs, x)?, f64::INFINITY),
         (true, false) => (x, f64::NEG_INFINITY),

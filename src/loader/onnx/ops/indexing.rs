@@ -5,7 +5,7 @@ use crate::check;
 use crate::error::Result;
 use crate::ir::ops::{Binary, GatherElements, GatherND, ScatterElements, ScatterND, Unique};
 use crate::ir::{Builder, Operator, Relation, ValueId};
-use crate::loader::layers::{self, along_axis, computing_type};
+use crate::loader::layers::{self, along_axis};
 use crate::tensor::DType;
 
 pub(super) const RULES: &[Rule] = &[
@@ -47,7 +47,7 @@ fn scatter<T: Operator>(n: &Node<'_>, b: &mut Builder, op: impl Fn(Option<Binary
     }
     let dtype = b.dtype(data);
     let wide = if dtype.is_float() {
-        computing_type(dtype)
+        dtype.computing_type()
     } else if dtype == DType::U64 {
         dtype
     } else {

@@ -5,7 +5,6 @@ use crate::check;
 use crate::error::Result;
 use crate::ir::ops::{Binary, GatherElements, Reduction, Softmax, Unary};
 use crate::ir::{Builder, ValueId};
-use crate::loader::layers::computing_type;
 use crate::tensor::{DType, Tensor};
 
 pub(super) const RULES: &[Rule] = &[
@@ -24,7 +23,7 @@ fn likelihood_loss(n: &Node<'_>, b: &mut Builder, x: ValueId) -> Result<ValueId>
     check!(dims.len() >= 2, InvalidModel, "expected a batch axis and a class axis, found {}", b.ty(x))?;
     dims.remove(1);
     b.infer(&[n.input(1)?], |cx| cx.same_shape("the shape of the targets", &cx.integer(0)?.dims, &dims))?;
-    let (wide, mut targets) = (computing_type(dtype), b.cast(n.input(1)?, DType::I64)?);
+    let (wide, mut targets) = (dtype.computing_type(), b.cast(n.input(1)?, DType::I64)?);
     let mut is_ignored = None;
     if let Some(ignored) = n.attr::<i64>("ignore_index")? {
         let (ignored, first) = (b.constant(Tensor::from_slice(&[], &[ignored])?), b.scalar(DType::I64, 0.0)?);

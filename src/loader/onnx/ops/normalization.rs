@@ -5,7 +5,7 @@ use crate::check;
 use crate::error::Result;
 use crate::ir::ops::{Binary, Distribution, LayerNorm, Random, Reduction, Unary};
 use crate::ir::{Builder, ValueId};
-use crate::loader::layers::{self, Lrn, along_axis, computing_type, widened};
+use crate::loader::layers::{self, Lrn, along_axis, widened};
 use crate::tensor::{DType, Dim};
 
 pub(super) const RULES: &[Rule] = &[
@@ -48,7 +48,7 @@ fn batch_norm(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     }
 
     let others: Vec<usize> = (0..b.rank(x)).filter(|&other| other != 1).collect();
-    let wide = b.cast(x, computing_type(b.dtype(x)))?;
+    let wide = b.cast(x, b.dtype(x).computing_type())?;
     let (batch_mean, batch_variance) = moments(b, wide, &others)?;
     let dims = b.dims(mean).to_vec();
     let current = [b.reshape(batch_mean, &dims)?, b.reshape(batch_variance, &dims)?];
@@ -72,7 +72,7 @@ fn dropout(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
         return Ok([x].into_iter().chain(mask.transpose()?).collect());
     };
 
-    let wide = computing_type(dtype);
+    let wide = dtype.computing_type();
     let ratio = match ratio {
         Some(ratio) => b.reshape(ratio, &[]).and_then(|ratio| b.cast(ratio, wide))?,
         None => b.scalar(wide, 0.5)?,
@@ -152,7 +152,7 @@ fn layer_norm(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
         return Ok(vec![y]);
     }
     let axes: Vec<usize> = (n.axis(-1, b.rank(x))?..b.rank(x)).collect();
-    let wide = b.cast(x, computing_type(b.dtype(x)))?;
+    let wide = b.cast(x, b.dtype(x).computing_type())?;
     let (mean, variance) = moments(b, wide, &axes)?;
     let variance = b.with_scalar(Binary::Add, variance, epsilon(n)?.into())?;
     let deviation = b.unary(Unary::Sqrt, variance)?;

@@ -28,7 +28,7 @@ fn like_input(n: &Node<'_>, b: &Builder) -> Result<TensorType> {
 /// Draws as float32, or as float64 where `dtype` is that.
 fn draw(n: &Node<'_>, b: &mut Builder, distribution: Distribution, dtype: DType, dims: Dims) -> Result<ValueId> {
     let seed = n.attr::<f32>("seed")?.map(|seed| seed.to_bits().into());
-    b.apply(Random::new(distribution, dtype.at_least_f32(), dims, seed), &[])
+    b.apply(Random::new(distribution, dtype.computing_type(), dims, seed), &[])
 }
 
 fn scaled(

@@ -91,7 +91,7 @@ fn layer(n: &Node<'_>, b: &mut Builder, cell: Cell, default_functions: &[&str]) 
         b.require("the hidden size", &units, Relation::Equal, &declared.into())?;
     }
     // Rounding the state to 16 bits at every step would add up.
-    let wide = dtype.at_least_f32();
+    let wide = dtype.computing_type();
     let swap = |b: &mut Builder, x| if batch_first { b.transpose(x, &[1, 0, 2]) } else { Ok(x) };
     let (x, weights, recurrent) = (b.cast(x, wide)?, b.cast(weights, wide)?, b.cast(recurrent, wide)?);
     let (x, width) = (swap(b, x)?, &units * cell.gates());

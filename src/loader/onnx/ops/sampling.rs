@@ -7,7 +7,6 @@ use crate::check;
 use crate::error::Result;
 use crate::ir::ops::{Binary, Filter, GridSample, GridUnits, Rounding, ScatterND, Sizes, Span, Surround, Window};
 use crate::ir::{Builder, Relation, ValueId};
-use crate::loader::layers::computing_type;
 use crate::tensor::{DType, Dim, Dims};
 
 pub(super) const RULES: &[Rule] = &[
@@ -62,7 +61,7 @@ fn affine_grid(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let expected = [shape[0].clone(), sizes.len().into(), (sizes.len() + 1).into()];
     b.infer(&[theta], |cx| cx.same_shape("the shape of theta", &cx.float(0)?.dims, &expected))?;
 
-    let wide = computing_type(dtype);
+    let wide = dtype.computing_type();
     let mut coordinates = Vec::new();
     for (axis, size) in sizes.iter().enumerate().rev() {
         let span = if on_centres { (size - 1).at_least(1) } else { size.clone() };
@@ -142,7 +141,7 @@ fn deformable_conv(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
         b.ty(x)
     )?;
     let (batch, channels, filters) = (b.dims(x)[0].clone(), b.dims(x)[1].clone(), b.dims(weights)[0].clone());
-    let (images, wide) = (&batch * offset_groups, computing_type(b.dtype(x)));
+    let (images, wide) = (&batch * offset_groups, b.dtype(x).computing_type());
 
     let (tap_dims, mut coordinates) = tap_coordinates(b, wide, &window, &kernel, &sizes)?;
     let (taps, stops): (Dim, Dim) = (kernel.iter().product(), tap_dims[rank..].iter().product());

@@ -39,31 +39,32 @@ fn axis_input(n: &Node<'_>, b: &Builder) -> Result<i64> {
     Ok(axis[0])
 }
 
-/// Cuts `[..., samples, parts]` to `length` samples or extends it with zeros, and makes real numbers complex.
-fn complex_lines(b: &mut Builder, x: ValueId, length: &Dim) -> Result<ValueId> {
-    let (x, dims) = (b.cast(x, DType::F64)?, b.dims(x).to_vec());
-    let (samples, parts) = (dims.len() - 2, dims.len() - 1);
-    b.require("the size of the last axis", &dims[parts], Relation::EqualOrOne, &2.into())?;
-    let mut pads = vec![(Dim::ZERO, Dim::ZERO); dims.len()];
-    (pads[samples].1, pads[parts].1) = (length - &dims[samples], Dim::from(2) - &dims[parts]);
-    let zero = b.scalar_like(x, 0.0)?;
+/// Cuts `[..., samples, parts]` to `length` samples or extends it with zeros, in a type that [`Fourier`] takes.
+fn resized(b: &mut Builder, x: ValueId, length: &Dim) -> Result<ValueId> {
+    let (x, axis) = (b.cast(x, b.dtype(x).computing_type())?, b.rank(x) - 2);
+    if b.dims(x)[axis] == *length {
+        return Ok(x);
+    }
+    let (mut pads, zero) = (vec![(Dim::ZERO, Dim::ZERO); b.rank(x)], b.scalar_like(x, 0.0)?);
+    pads[axis].1 = length - &b.dims(x)[axis];
     b.pad(x, pads, zero)
 }
 
 /// Completes the one-sided spectrum of a real signal with its conjugate mirror image.
 fn both_sides(b: &mut Builder, x: ValueId, length: &Dim) -> Result<ValueId> {
     let (axis, kept) = (b.rank(x) - 2, length.floor_div(2) + 1);
-    let half = complex_lines(b, x, &kept)?;
+    let (half, parts) = (resized(b, x, &kept)?, b.dims(x)[axis + 1].clone());
+    b.require("the size of the last axis", &parts, Relation::Equal, &2.into())?;
     let mirrored = b.narrow(half, axis, 1, length - kept)?;
-    let (mirrored, signs) = (b.reverse(mirrored, axis)?, b.constant(Tensor::from_slice(&[2], &[1.0f64, -1.0])?));
+    let signs = Tensor::from_floats(b.dtype(half), &[2], &[1.0, -1.0])?;
+    let (mirrored, signs) = (b.reverse(mirrored, axis)?, b.constant(signs));
     let conjugate = b.mul(mirrored, signs)?;
     b.concat(&[half, conjugate], axis)
 }
 
 fn forward(b: &mut Builder, lines: ValueId, length: &Dim, one_sided: bool) -> Result<ValueId> {
-    let lines = complex_lines(b, lines, length)?;
-    let spectrum = b.apply(Fourier { inverse: false }, &[lines])?;
-    if one_sided { b.narrow(spectrum, b.rank(spectrum) - 2, 0, length.floor_div(2) + 1) } else { Ok(spectrum) }
+    let lines = resized(b, lines, length)?;
+    b.apply(Fourier { inverse: false, one_sided }, &[lines])
 }
 
 fn dft(n: &Node<'_>, b: &mut Builder, axis: i64) -> Result<Outputs> {
@@ -82,8 +83,9 @@ fn dft(n: &Node<'_>, b: &mut Builder, axis: i64) -> Result<Outputs> {
     };
     let lines = b.move_axis(x, axis, rank - 2)?;
     let result = if inverse {
-        let spectrum = if one_sided { both_sides(b, lines, &length)? } else { complex_lines(b, lines, &length)? };
-        let (sums, count) = (b.apply(Fourier { inverse }, &[spectrum])?, as_f64(b, length)?);
+        let spectrum = if one_sided { both_sides(b, lines, &length)? } else { resized(b, lines, &length)? };
+        let sums = b.apply(Fourier { inverse, one_sided: false }, &[spectrum])?;
+        let count = b.sizes(Sizes::scalar(b.dtype(sums), length))?;
         let sums = if one_sided { b.narrow(sums, rank - 1, 0, 1)? } else { sums };
         b.div(sums, count)?
     } else {

@@ -120,7 +120,7 @@ pub(super) fn causal_conv(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
 
     // A convolution needs one whole window, which an empty input does not complete.
     let window = Window { pads: vec![(Dim::ZERO, Dim::ONE - length.at_most(1))], ..window };
-    let (samples, weights) = (b.cast(joined, dtype.at_least_f32())?, b.cast(weights, dtype.at_least_f32())?);
+    let (samples, weights) = (b.cast(joined, dtype.computing_type())?, b.cast(weights, dtype.computing_type())?);
     let samples = b.channels_last(samples)?;
     let mut y = b.apply(Conv { window, groups, epilogue: Epilogue::default() }, &[samples, weights])?;
     if let Some(bias) = n.optional(2) {

@@ -13,7 +13,7 @@ use crate::tensor::{DType, Dim};
 pub(super) fn rotate(b: &mut Builder, x: ValueId, angles: [ValueId; 2], interleaved: bool) -> Result<ValueId> {
     let ([batch, positions, heads, width], dtype) = (dims_of(b, x, "the rotated tensor")?, b.dtype(x));
     let [_, _, pairs] = dims_of(b, angles[0], "the cosines")?;
-    let (turned, two, wide) = (&pairs * 2, Dim::from(2), dtype.at_least_f32());
+    let (turned, two, wide) = (&pairs * 2, Dim::from(2), dtype.computing_type());
     let (split, partner_axis) = if interleaved { ([pairs, two], 4) } else { ([two, pairs], 3) };
     let [cos, sin] = angles.map(|table| {
         let table = b.cast(table, wide)?;

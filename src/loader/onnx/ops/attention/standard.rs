@@ -9,17 +9,17 @@ use crate::loader::onnx::ops::{Node, Outputs};
 use crate::tensor::{DType, Dim};
 
 /// Narrow floats are computed as float32, which is at least what any `softmax_precision` but float64 asks for.
-fn computing_type(n: &Node<'_>, b: &Builder, q: ValueId) -> Result<DType> {
+fn softmax_type(n: &Node<'_>, b: &Builder, q: ValueId) -> Result<DType> {
     let dtype = b.dtype(q);
     check!(dtype.is_float(), InvalidModel, "expected floats, found {}", b.ty(q))?;
-    Ok(if n.attr("softmax_precision")? == Some(DType::F64) { DType::F64 } else { dtype.at_least_f32() })
+    Ok(if n.attr("softmax_precision")? == Some(DType::F64) { DType::F64 } else { dtype.computing_type() })
 }
 
 /// Applies the input `attn_mask`, which hides the keys beyond its own length.
 fn apply_given(b: &mut Builder, mask: &mut Mask, mut given: ValueId, keys: &Dim) -> Result<()> {
     let is_condition = b.dtype(given) == DType::Bool;
     if !is_condition {
-        given = b.cast(given, b.dtype(given).at_least_f32())?;
+        given = b.cast(given, b.dtype(given).computing_type())?;
     }
     if let Some(length) = b.dims(given).last().filter(|&length| length != keys).cloned() {
         b.require("the length of the mask", &length, Relation::AtMost, keys)?;
@@ -56,7 +56,7 @@ fn build_mask(n: &Node<'_>, b: &mut Builder, q: ValueId, k: ValueId, past_len: D
 
 pub(super) fn attention(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let [mut q, mut k, mut v] = n.inputs()?;
-    let (dtype, wide, is_packed) = (b.dtype(q), computing_type(n, b, q)?, b.rank(q) == 3);
+    let (dtype, wide, is_packed) = (b.dtype(q), softmax_type(n, b, q)?, b.rank(q) == 3);
     for (operand, name) in [(&mut q, "q_num_heads"), (&mut k, "kv_num_heads"), (&mut v, "kv_num_heads")] {
         n.ignore(name);
         if b.rank(*operand) == 3 {
@@ -84,7 +84,7 @@ pub(super) fn attention(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
 
 pub(super) fn flex_attention(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let [q, k, v] = n.inputs()?;
-    let (dtype, wide) = (b.dtype(q), computing_type(n, b, q)?);
+    let (dtype, wide) = (b.dtype(q), softmax_type(n, b, q)?);
     // The two subgraphs are written for this type.
     let precision = n.attr_or("softmax_precision", wide)?;
     let modified = |b: &mut Builder, x: ValueId, name: &str| {

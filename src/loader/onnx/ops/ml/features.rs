@@ -19,7 +19,7 @@ pub(super) fn extract(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
 
 pub(super) fn binarize(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let x = n.input(0)?;
-    let real = b.cast(x, crate::loader::layers::computing_type(b.dtype(x)))?;
+    let real = b.cast(x, b.dtype(x).computing_type())?;
     let threshold = b.scalar_like(real, n.attr_or("threshold", 0.0)?)?;
     let above = b.binary(Binary::Less, threshold, real)?;
     Ok(vec![b.cast(above, b.dtype(x))?])
@@ -120,7 +120,7 @@ pub(super) fn one_hot(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
 
 pub(super) fn scale(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let x = n.input(0)?;
-    let mut y = b.cast(x, b.dtype(x).at_least_f32())?;
+    let mut y = b.cast(x, b.dtype(x).computing_type())?;
     for (name, function) in [("offset", Binary::Sub), ("scale", Binary::Mul)] {
         if let Some(values) = floats(n, b, name)? {
             let values = b.cast(values, b.dtype(y))?;

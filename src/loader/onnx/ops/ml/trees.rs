@@ -122,7 +122,7 @@ impl Skeleton {
 
 /// The forest's scores for the node's input, plus `base` unless that is empty.
 fn scores(n: &Node<'_>, b: &mut Builder, forest: Forest, base: &[f64]) -> Result<ValueId> {
-    let dtype = b.dtype(n.input(0)?).at_least_f32();
+    let dtype = b.dtype(n.input(0)?).computing_type();
     let rows = as_rows(b, n.input(0)?, dtype)?;
     let sums = b.apply(forest, &[rows])?;
     if base.iter().all(|&value| value == 0.0) {
