@@ -2,6 +2,7 @@
 
 mod generated;
 mod gpu;
+mod layers;
 mod optimizer;
 mod random_graphs;
 mod session;
