@@ -4,6 +4,8 @@ mod caffe2;
 pub mod layers;
 mod onnx;
 
+pub use onnx::operators as onnx_operators;
+
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -49,6 +51,9 @@ pub struct LoadOptions {
     pub dialect: Dialect,
     /// The one folder from which external data may be read.
     pub folder: Option<PathBuf>,
+    /// The model's file, if it has one. Where that is a link, as in a model hub's cache, the links to its external
+    /// data may lead to the folder that really holds it.
+    pub file: Option<PathBuf>,
     /// For [`Dialect::Caffe2`], the net that makes the weights, in binary or text form.
     pub init_net: Option<Bytes>,
     /// For [`Dialect::Caffe2`], whatever the caller knows of the inputs.

@@ -114,7 +114,8 @@ impl ModelFile {
             return Self::open_caffe2(&find("predict_net").ok_or_else(missing)?, find("init_net").as_deref());
         }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let options = LoadOptions { folder: Some(folder.to_owned()), ..LoadOptions::default() };
+        let options =
+            LoadOptions { folder: Some(folder.to_owned()), file: Some(path.to_owned()), ..LoadOptions::default() };
         Ok(Self { contents: read(path)?, options })
     }
 

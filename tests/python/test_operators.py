@@ -4,14 +4,16 @@ ONNX's suite has fixed sizes and the newest opset only. Here each model also run
 lists of sizes as inputs, which take other ways through the loader.
 """
 
+import re
 import zlib
 
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
+from onnx import defs, helper, numpy_helper
 
 import glow_onnxifi
+from onnx_suite import ROOT
 
 ROUNDS = 30
 INT64 = np.iinfo(np.int64)
@@ -284,9 +286,21 @@ def detections(d):
     )
 
 
+def experiments(d):
+    x, factors = d.floats([2, 3, 6, 7]), {"alpha": 1.5, "beta": -0.5}
+    return d.pick(
+        node(d.pick("Affine", "ParametricSoftplus", "ScaledTanh"), 7, x, **factors),
+        node("Scale", 7, x, scale=3.0),
+        node("ImageScaler", 7, x, scale=0.5, bias=[1.0, 2.0, 3.0]),
+        node("Crop", 7, x, border=d.ints(4, 0, 2), **d.pick({}, {"scale": [2, 3]})),
+        node("DynamicSlice", 9, x, *map(Parameter, ([1, -4], [9, -1], [3, 2]))),
+        node("MeanVarianceNormalization", 7, x, across_channels=d.int(0, 1), normalize_variance=d.int(0, 1)),
+    )
+
+
 FAMILIES = [
     *(slices, reshapes, pads, repeats, splits, unit_axes, convolutions, pools, resizes, reductions, lines),
-    *(normalizations, contractions, lookups, ranges, samplings, unfoldings, detections),
+    *(normalizations, contractions, lookups, ranges, samplings, unfoldings, detections, experiments),
 ]
 
 # How much the model declares: each input's shape, and whether parameters are constants.
@@ -335,3 +349,15 @@ def test_random_nodes_match_onnx_runtime(family):
                 place = f"{form} on {backend}: {helper.printable_node(model.graph.node[0])} at opset {case[1]}"
                 for got, want in zip(found, expected, strict=True):
                     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5, err_msg=place, strict=True)
+
+
+def test_every_standard_operator_loads_from_its_first_opset():
+    listed, domain = {}, None
+    for line in (ROOT / "docs" / "operators.md").read_text().splitlines():
+        if line.startswith("### "):
+            domain = line.removeprefix("### ")
+        elif row := re.fullmatch(r"\| (\w+) \| (\d+) \|", line):
+            listed[domain, row[1]] = int(row[2])
+    schemas = [schema for schema in defs.get_all_schemas_with_history() if schema.domain == ""]
+    missing = {schema.name for schema in schemas if listed.get(("ai.onnx", schema.name), 99) > schema.since_version}
+    assert missing == {"ImageDecoder"}

@@ -41,3 +41,18 @@ fn the_options_page_matches_the_table() {
     }
     check_up_to_date(PATH, &expected);
 }
+
+#[test]
+fn the_operators_page_matches_the_rules() {
+    const PATH: &str = "docs/operators.md";
+    const MARKER: &str = "<!-- The rest is generated from src/loader/onnx/ops: UPDATE=1 cargo test generated -->\n";
+    let page = fs::read_to_string(PATH).unwrap();
+    let (prose, _) = page.split_once(MARKER).unwrap();
+    let operators: Vec<_> = onnxifi::loader::onnx_operators().into_iter().collect();
+    let mut expected = format!("{prose}{MARKER}");
+    for domain in operators.chunk_by(|a, b| a.0.0 == b.0.0) {
+        expected += &format!("\n### {}\n\n| Operator | From opset |\n| --- | --- |\n", domain[0].0.0);
+        expected.extend(domain.iter().map(|((_, name), since)| format!("| {name} | {since} |\n")));
+    }
+    check_up_to_date(PATH, &expected);
+}

@@ -10,19 +10,21 @@ use parking_lot::Mutex;
 
 use super::proto::StringStringEntryProto;
 use crate::error::Result;
+use crate::loader::LoadOptions;
 use crate::{check, error};
 
 /// The files of one model's folder, each mapped once.
 pub struct ExternalData {
     folder: Option<PathBuf>,
+    model: Option<PathBuf>,
     files: Mutex<HashMap<String, Bytes>>,
 }
 
 impl ExternalData {
-    pub fn new(folder: Option<&Path>) -> Self {
+    pub fn new(options: &LoadOptions) -> Self {
         // The folder of a bare file name is the empty path.
-        let folder = folder.map(|folder| Path::new(".").join(folder));
-        Self { folder, files: Mutex::default() }
+        let folder = options.folder.as_ref().map(|folder| Path::new(".").join(folder));
+        Self { folder, model: options.file.clone(), files: Mutex::default() }
     }
 
     /// The bytes that a tensor's `external_data` entries point to. `expected` stands in for a missing length.
@@ -49,6 +51,11 @@ impl ExternalData {
         Ok(file.slice(offset..end))
     }
 
+    /// Forgets the mapped files, and tells whether there were any.
+    pub fn unmap(&mut self) -> bool {
+        self.files.get_mut().drain().count() > 0
+    }
+
     fn map(&self, location: &str) -> Result<Bytes> {
         let folder = self.folder.as_ref().ok_or_else(|| {
             error!(InvalidModel, "its data is in the file {location:?}, but the model was given without a folder")
@@ -61,7 +68,9 @@ impl ExternalData {
         let unreadable = |cause| error!(Io, "cannot read the external file {location:?}: {cause}");
         // Resolving both paths also keeps symbolic links from leading out.
         let path = folder.join(location).canonicalize().map_err(unreadable)?;
-        if !path.starts_with(folder.canonicalize().map_err(unreadable)?) {
+        let model = self.model.as_ref().and_then(|model| model.canonicalize().ok());
+        let is_beside_model = model.is_some_and(|model| model.parent() == path.parent());
+        if !is_beside_model && !path.starts_with(folder.canonicalize().map_err(unreadable)?) {
             return Err(outside());
         }
         check!(path.is_file(), InvalidModel, "the external location {location:?} is not a regular file")?;

@@ -51,7 +51,7 @@ pub struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     pub fn root(attempt: &'a Attempt<'a>) -> Self {
-        Self { attempt, opsets: attempt.document.opsets(), arguments: &[], depth: 0, in_region: false }
+        Self { attempt, opsets: &attempt.document.opsets, arguments: &[], depth: 0, in_region: false }
     }
 
     /// The frame of a subgraph.

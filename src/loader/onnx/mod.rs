@@ -4,26 +4,28 @@
 //! operators. The tables in [`ops`] decide what loads, what the compatibility query accepts and what the manual lists.
 //!
 //! ```text
-//! bytes -> ModelProto -> Document (ports, weights, functions) -> Frame::import_graph -> rules -> Builder
+//! bytes -> ModelProto -> Document (ports, weights, functions) -> Frame::import -> rules -> Builder
 //! ```
 //!
 //! A rule that needs a constant where the model gives an input records a demand (see [`facts`]) and fails. The
 //! document then becomes a [`Template`](super::Template), and is built again once a run supplies the fact.
-
-#![allow(dead_code)]
 
 mod attribute;
 mod document;
 mod external;
 mod facts;
 mod frame;
+mod instance;
 mod node;
 mod ops;
 mod order;
 pub(super) mod proto;
 mod rules;
 mod subgraph;
+mod support;
 mod tensors;
+#[cfg(test)]
+mod tests;
 mod tied_weights;
 mod types;
 
@@ -32,6 +34,7 @@ use prost::Message;
 
 use self::document::Document;
 use self::proto::ModelProto;
+pub use self::support::operators;
 use super::{LoadOptions, Loaded, Weight};
 use crate::error;
 use crate::error::Result;

@@ -120,12 +120,12 @@ impl<'a> Node<'a> {
     }
 
     pub fn tensor_attr(&self, name: &str) -> Result<Option<Tensor>> {
-        let decode = |proto| tensors::dense(proto, self.frame.attempt.document.external());
+        let decode = |proto| tensors::dense(proto, &self.frame.attempt.document.external);
         self.attr(name)?.map(decode).transpose().within(|| format!("attribute {name:?}"))
     }
 
     pub fn sparse_tensor_attr(&self, name: &str) -> Result<Option<Tensor>> {
-        let decode = |proto| tensors::sparse(proto, self.frame.attempt.document.external());
+        let decode = |proto| tensors::sparse(proto, &self.frame.attempt.document.external);
         self.attr(name)?.map(decode).transpose().within(|| format!("attribute {name:?}"))
     }
 

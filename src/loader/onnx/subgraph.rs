@@ -40,10 +40,6 @@ impl<'a> Subgraph<'a> {
         &self.captures
     }
 
-    pub fn input_count(&self) -> usize {
-        self.inputs().len()
-    }
-
     pub fn output_count(&self) -> usize {
         self.proto.output.len()
     }

@@ -7,6 +7,7 @@ mod cast;
 mod control;
 mod creation;
 mod detection;
+mod experimental;
 mod fused;
 mod gated;
 mod indexing;
@@ -38,6 +39,7 @@ use super::rules::{Outputs, Rule};
 pub const FAMILIES: &[(&str, &[Rule])] = &[
     // One family a line.
     ("", activation::RULES),
+    ("", experimental::RULES),
     ("", detection::RULES),
     ("", loss::RULES),
     ("", sampling::RULES),

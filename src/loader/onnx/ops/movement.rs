@@ -18,7 +18,7 @@ pub(super) const RULES: &[Rule] = &[
     Rule::new("Pad", 1, pad_by_attributes),
     Rule::new("Pad", 11, pad_by_inputs),
     Rule::new("Reshape", 1, reshape),
-    Rule::new("Slice", 1, slice),
+    Rule::new("Slice", 1, |n, b| slice(n, b, 10)),
     Rule::new("SpaceToDepth", 1, |n, b| move_blocks(n, b, layers::space_to_depth)),
     Rule::new("Split", 1, split),
     Rule::new("Squeeze", 1, squeeze),
@@ -74,15 +74,16 @@ fn reshape(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     Ok(vec![layers::reshape(b, n.input(0)?, target)?])
 }
 
-fn slice(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+/// The bounds are attributes before the opset `moves`, and inputs from then on.
+pub(super) fn slice(n: &Node<'_>, b: &mut Builder, moves: i64) -> Result<Outputs> {
     let x = n.input(0)?;
-    let (starts, ends) = match n.opset() {
-        ..10 => (sizes_attribute(n, "starts")?, sizes_attribute(n, "ends")?),
-        _ => (n.sizes(b, n.input(1)?)?, n.sizes(b, n.input(2)?)?),
+    let (starts, ends) = match n.opset() < moves {
+        true => (sizes_attribute(n, "starts")?, sizes_attribute(n, "ends")?),
+        false => (n.sizes(b, n.input(1)?)?, n.sizes(b, n.input(2)?)?),
     };
     let count = starts.len();
-    let axes = n.list(b, "axes", 10, 3)?.unwrap_or_else(|| (0..count as i64).collect());
-    let steps = if n.opset() < 10 { None } else { n.list(b, "steps", 10, 4)? }.unwrap_or_else(|| vec![1; count]);
+    let axes = n.list(b, "axes", moves, 3)?.unwrap_or_else(|| (0..count as i64).collect());
+    let steps = if n.opset() < moves { None } else { n.list(b, "steps", moves, 4)? }.unwrap_or_else(|| vec![1; count]);
     let found = [ends.len(), axes.len(), steps.len()];
     check!(found == [count; 3], InvalidModel, "expected {count} ends, axes and steps, found {found:?}")?;
     let bounds = (layers::axes(&axes, b.rank(x))?.into_iter().zip(steps).zip(starts.into_iter().zip(ends)))

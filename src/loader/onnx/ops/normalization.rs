@@ -17,6 +17,7 @@ pub(super) const RULES: &[Rule] = &[
     // Optimized hub models have it in the default domain at opsets before 17.
     Rule::new("LayerNormalization", 1, layer_norm),
     Rule::new("LpNormalization", 1, lp_norm),
+    Rule::new("MeanVarianceNormalization", 1, mean_variance_norm_by_image),
     Rule::new("MeanVarianceNormalization", 9, mean_variance_norm),
     Rule::new("RMSNormalization", 23, rms_norm),
     // ONNX Runtime's earlier name for it, which it keeps in the default domain.
@@ -178,6 +179,15 @@ fn lp_norm(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
         b.div(x, divisor)
     })?;
     Ok(vec![y])
+}
+
+fn mean_variance_norm_by_image(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+    let (x, first_axis) = (n.input(0)?, if n.attr_or("across_channels", false)? { 1 } else { 2 });
+    if n.attr_or("normalize_variance", true)? {
+        return Ok(vec![b.normalize(x, first_axis, LayerNorm { epsilon: 0.0, centered: true })?]);
+    }
+    let mean = b.reduce(Reduction::Mean, x, &(first_axis..b.rank(x)).collect::<Vec<_>>())?;
+    Ok(vec![b.sub(x, mean)?])
 }
 
 fn mean_variance_norm(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {

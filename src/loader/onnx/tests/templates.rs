@@ -1,0 +1,43 @@
+//! Models that wait for facts about their inputs, and the guards that they get.
+
+use super::*;
+use crate::loader::Guard;
+use crate::tensor::{Input, Tensor};
+
+/// The type of the output and the guards, for a run with zeros of this shape as `x` and then these lists.
+fn instantiate(graph: GraphProto, shape: &[usize], lists: &[&Tensor]) -> (String, Vec<Guard>) {
+    let Loaded::Template(template) = load(&model(graph)).unwrap() else { panic!("expected a template") };
+    let x = Tensor::zeros(DType::F32, shape).unwrap();
+    let inputs: Vec<Input<'_>> = [&x].iter().chain(lists).map(|&tensor| Input::Owned(tensor.clone().into())).collect();
+    let (model, guards) = template.instantiate(&inputs).unwrap();
+    assert!(guards.iter().all(|guard| guard.holds(&inputs)));
+    (model.signature.outputs[0].ty.to_string(), guards)
+}
+
+#[test]
+fn an_input_without_a_rank_is_guarded_by_its_rank_alone() {
+    let found = instantiate(graph("*", [node("y = Relu x")]), &[2, 3], &[]);
+    assert_eq!(found, ("float32[s0, s1]".into(), vec![Guard::Rank(0, 2)]));
+}
+
+#[test]
+fn computed_axes_are_guarded_by_the_input_behind_them() {
+    let mut graph = graph("a b", [node("axes = Neg given"), node("y = ReduceSum x axes")]);
+    graph.input.push(port("given", DType::I64, "1"));
+    let given = Tensor::from_slice(&[1], &[1i64]).unwrap();
+    assert_eq!(instantiate(graph, &[2, 3], &[&given]), ("float32[s0, 1]".into(), vec![Guard::Value(1, given.into())]));
+}
+
+#[test]
+fn a_rank_that_depends_on_sizes_is_guarded_by_the_shape() {
+    let found = instantiate(graph("a 3", [node("y = Squeeze x")]), &[1, 3], &[]);
+    assert_eq!(found, ("float32[3]".into(), vec![Guard::Shape(0, [1, 3][..].into())]));
+}
+
+#[test]
+fn a_shape_of_unknown_length_is_guarded_by_that_length() {
+    let mut graph = graph("6", [node("y = Reshape x target")]);
+    graph.input.push(port("target", DType::I64, "rank"));
+    let (_, guards) = instantiate(graph, &[6], &[&Tensor::from_slice(&[2], &[-1i64, 2]).unwrap()]);
+    assert_eq!(guards, [Guard::Shape(1, [2][..].into())]);
+}
