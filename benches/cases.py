@@ -148,7 +148,8 @@ HELD_OUT = [
 ]
 
 APPLICATIONS = [
-    Case("piper", "Piper, 60 phonemes", piper_phonemes),
+    # This network amplifies rounding: ONNX Runtime differs from itself by 1.5e-4 with its optimizer off.
+    Case("piper", "Piper, 60 phonemes", piper_phonemes, tolerance=1e-3),
     Case("kokoro", "Kokoro-82M, 20 phonemes", kokoro_phonemes, driver=without_waveform),
     Case("whisper-encoder", "Whisper-tiny encoder", random_input("mel", 1, 80, 3000)),
     Case("whisper-decoder", "Whisper-tiny decoder, 24 tokens", whisper_prefixes),

@@ -75,4 +75,5 @@ def test_a_piper_voice():
             # Without noise, the voice is deterministic.
             "scales": np.float32([0, 1, 0]),
         }
-        assert_close(session.run(None, feed), peer.run(None, feed))
+        # This network amplifies rounding: ONNX Runtime differs from itself by 1.5e-4 with its optimizer off.
+        assert_close(session.run(None, feed), peer.run(None, feed), tolerance=1e-3)
