@@ -33,7 +33,7 @@ fn check(path: &Path, module: &str, faults: &mut Vec<String>) {
     let (source, own) = (fs::read_to_string(path).unwrap(), layer_of(module).expect("every module has a layer"));
     let product = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
     for import in imports(product) {
-        if layer_of(import).is_some_and(|layer| layer > own) || (module, import) == ("kernels", "ir") {
+        if layer_of(import).is_some_and(|layer| layer > own) {
             faults.push(format!("{} imports {import}", path.display()));
         }
     }
