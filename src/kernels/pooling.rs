@@ -9,9 +9,8 @@ use std::ops::Range;
 
 use super::fold::{Fold, Max, Sum};
 use super::slide::Slide;
-use super::walk::pieces;
 use super::{GRAIN_BYTES, lanes};
-use crate::pool;
+use crate::pool::{self, SharedOutput};
 use crate::simd::{self, Isa};
 
 /// The values in a line that stays in the first-level cache.
@@ -35,13 +34,25 @@ pub fn pool(pooling: Pooling, slides: &[Slide; 3], channels: usize, input: &[f32
     let extent = (width.kernel - 1) * width.dilation + 1;
     // Neighbouring lines overlap by a window, so a line holds at least two.
     let longest = ((LINE_LEN / channels).max(2 * extent) - extent) / width.stride + 1;
-    let job = Job { pooling, slides, channels, input, longest: longest.min(width.output), extent };
-    let (level, line_len) =
-        (simd::level(), (job.columns(job.longest) * channels + 1).next_multiple_of(simd::MAX_LANES));
-    pool::for_each_rows(out, channels, GRAIN_BYTES.div_ceil(taps.saturating_mul(channels)), |pixels, out| {
-        pool::with_scratch(2 * line_len, |lines| match pooling {
-            Pooling::Max => simd::dispatch!(level, |isa| job.run::<_, Max>(isa, pixels, lines, out)),
-            _ => simd::dispatch!(level, |isa| job.run::<_, Sum>(isa, pixels, lines, out)),
+    let runs = width.output.div_ceil(longest);
+    let (run_len, level, rows) = (width.output.div_ceil(runs), simd::level(), out.len() / (width.output * channels));
+    let job = Job { pooling, slides, channels, input, out: SharedOutput::new(out), extent };
+    let line_len = (job.columns(run_len) * channels + 1).next_multiple_of(simd::MAX_LANES);
+    // A unit is one run of pixels in one row.
+    pool::for_each_range(rows * runs, GRAIN_BYTES.div_ceil(taps.saturating_mul(run_len * channels)), |units| {
+        pool::with_scratch(3 * line_len, |lines| {
+            for run in 0..runs {
+                let [first, end] = [units.start, units.end].map(|unit| (unit + runs - 1 - run) / runs);
+                let (rows, pixels) = (first..end, pool::split(width.output, runs, run));
+                // SAFETY: the units of tasks are disjoint.
+                unsafe {
+                    match pooling {
+                        _ if rows.is_empty() => {}
+                        Pooling::Max => simd::dispatch!(level, |isa| job.run::<_, Max>(isa, rows, pixels, lines)),
+                        _ => simd::dispatch!(level, |isa| job.run::<_, Sum>(isa, rows, pixels, lines)),
+                    }
+                }
+            }
         });
     });
 }
@@ -51,11 +62,13 @@ struct Job<'a> {
     slides: &'a [Slide; 3],
     channels: usize,
     input: &'a [f32],
-    /// The most output pixels that one line serves.
-    longest: usize,
+    out: SharedOutput<'a, f32>,
     /// The columns that a window covers.
     extent: usize,
 }
+
+/// What results are multiplied by: a factor for each, and one for all.
+type Scale<'a> = Option<(&'a [f32], f32)>;
 
 impl Job<'_> {
     /// The columns of the padded input under a run of output pixels.
@@ -63,55 +76,56 @@ impl Job<'_> {
         (pixels - 1) * self.slides[2].stride + self.extent
     }
 
+    /// # Safety
+    /// No other thread may touch these pixels of these rows.
     #[inline(always)]
-    fn run<I: Isa, F: Fold>(&self, isa: I, pixels: Range<usize>, lines: &mut [f32], out: &mut [f32]) {
-        let ([depth, height, width], channels) = (self.slides, self.channels);
-        let (row_len, (line, spare)) = (width.input * channels, lines.split_at_mut(lines.len() / 2));
-        let first_row = pixels.start / width.output;
-        let (mut y, mut z, mut image) = (
-            first_row % height.output,
-            first_row / height.output % depth.output,
-            first_row / height.output / depth.output,
-        );
-        for (_, within, done) in pieces(pixels, width.output) {
-            let (planes, rows) = (depth.taps(z), height.taps(y));
-            let taps =
-                [(planes.len(), depth.dilation * height.input * row_len), (rows.len(), height.dilation * row_len)];
-            let corner = |slide: &Slide, at: usize, tap: usize| {
-                (slide.origin(at) + (tap * slide.dilation) as isize).max(0) as usize
-            };
-            let top = ((image * depth.input + corner(depth, z, planes.start)) * height.input
-                + corner(height, y, rows.start))
-                * row_len;
-            let divisor = self.divisor(depth, z) * self.divisor(height, y);
-            for first in within.clone().step_by(self.longest) {
-                let run = first..within.end.min(first + self.longest);
-                let (line, read) = (&mut line[..self.columns(run.len()) * channels], width.inputs_of(run.clone()));
-                let before = ((-width.origin(first)).max(0) as usize * channels).min(line.len());
-                let (padding, line_rest) = line.split_at_mut(before);
-                let (inside, after) = line_rest.split_at_mut(read.len() * channels);
-                padding.iter_mut().chain(after).for_each(|x| *x = F::EMPTY);
-                fold_taps::<I, F>(isa, self.input, top + read.start * channels, taps, 1.0, inside);
-                let out = &mut out[(done + first - within.start) * channels..][..run.len() * channels];
-                self.fold_line::<I, F>(isa, line, spare, divisor, out);
-                self.correct_borders(run, out);
+    unsafe fn run<I: Isa, F: Fold>(&self, isa: I, rows: Range<usize>, pixels: Range<usize>, lines: &mut [f32]) {
+        let ([depth, height, width], channels, line_len) = (self.slides, self.channels, lines.len() / 3);
+        let (line, lines) = lines.split_at_mut(line_len);
+        let (spare, shares) = lines.split_at_mut(line_len);
+        let (line, read) = (&mut line[..self.columns(pixels.len()) * channels], width.inputs_of(pixels.clone()));
+        let before = ((-width.origin(pixels.start)).max(0) as usize * channels).min(line.len());
+        let inside = before..before + read.len() * channels;
+        line[..inside.start].fill(F::EMPTY);
+        line[inside.end..].fill(F::EMPTY);
+        let (averages, thins) = (self.pooling != Pooling::Max, width.stride > 1 && channels < FEW_CHANNELS);
+        if averages {
+            let spacing = if thins { width.stride } else { 1 } * channels;
+            shares.chunks_mut(spacing).zip(pixels.clone()).for_each(|(shares, x)| shares.fill(self.share(width, x)));
+        }
+
+        let (row_len, plane) = (width.input * channels, rows.start / height.output);
+        let (mut y, mut z, mut image) = (rows.start % height.output, plane % depth.output, plane / depth.output);
+        let first_input =
+            |slide: &Slide, at: usize, tap: usize| (slide.origin(at) + (tap * slide.dilation) as isize).max(0) as usize;
+        let mut row = rows.start;
+        while row < rows.end {
+            let (planes, plane_share) = (depth.taps(z), self.share(depth, z));
+            let top = (image * depth.input + first_input(depth, z, planes.start)) * height.input;
+            for y in y..height.output.min(y + rows.end - row) {
+                let taps = height.taps(y);
+                let start = (top + first_input(height, y, taps.start)) * row_len + read.start * channels;
+                let taps =
+                    [(planes.len(), depth.dilation * height.input * row_len), (taps.len(), height.dilation * row_len)];
+                fold_taps::<I, F>(isa, self.input, start, taps, None, &mut line[inside.clone()]);
+                // SAFETY: by the caller's promise.
+                let out =
+                    unsafe { self.out.slice((row * width.output + pixels.start) * channels, pixels.len() * channels) };
+                let scale = if averages { Some((&*shares, plane_share * self.share(height, y))) } else { None };
+                self.fold_line::<I, F>(isa, line, spare, scale, out);
+                row += 1;
             }
-            y += 1;
-            if y == height.output {
-                (y, z, image) = if z + 1 == depth.output { (0, 0, image + 1) } else { (0, z + 1, image) };
-            }
+            (y, z, image) = if z + 1 == depth.output { (0, 0, image + 1) } else { (0, z + 1, image) };
         }
     }
 
-    /// Divides averages as if each window were whole along the line.
     #[inline(always)]
-    fn fold_line<I: Isa, F: Fold>(&self, isa: I, line: &[f32], spare: &mut [f32], divisor: f32, out: &mut [f32]) {
+    fn fold_line<I: Isa, F: Fold>(&self, isa: I, line: &[f32], spare: &mut [f32], scale: Scale<'_>, out: &mut [f32]) {
         let (width, channels) = (&self.slides[2], self.channels);
-        let taps = [(1, 0), (width.kernel, width.dilation * channels)];
-        let scale = if self.pooling == Pooling::Max { 1.0 } else { 1.0 / (divisor * width.kernel as f32) };
-        let step = width.stride * channels;
+        let (taps, step) = ([(1, 0), (width.kernel, width.dilation * channels)], width.stride * channels);
         if width.stride > 1 && channels >= FEW_CHANNELS {
             for (pixel, out) in out.chunks_exact_mut(channels).enumerate() {
+                let scale = scale.map(|(each, all)| (&each[pixel * channels..], all));
                 fold_taps::<I, F>(isa, line, pixel * step, taps, scale, out);
             }
             return;
@@ -121,7 +135,21 @@ impl Job<'_> {
         fold_taps::<I, F>(isa, line, 0, taps, scale, everywhere);
         match (width.stride, channels) {
             (1, _) => {}
-            (2, 1) => out.iter_mut().zip(spare.as_chunks::<2>().0).for_each(|(out, pair)| *out = pair[0]),
+            (2, 1) => {
+                // Vectors overlap at the end, since a scalar remainder would cost more than all the rest.
+                let last = out.len().saturating_sub(I::LANES);
+                for at in (0..out.len()).step_by(I::LANES).map(|at| at.min(last)) {
+                    let pairs = spare[2 * at..].as_chunks::<2>().0;
+                    match (out[at..].get_mut(..I::LANES), pairs.get(..I::LANES)) {
+                        (Some(out), Some(pairs)) => {
+                            let mut even = [0.0; simd::MAX_LANES];
+                            even.iter_mut().zip(pairs).for_each(|(even, pair)| *even = pair[0]);
+                            out.copy_from_slice(&even[..I::LANES]);
+                        }
+                        _ => out.iter_mut().zip(pairs).for_each(|(out, pair)| *out = pair[0]),
+                    }
+                }
+            }
             (_, 1) => out.iter_mut().zip(spare.iter().step_by(step)).for_each(|(out, &x)| *out = x),
             _ => out
                 .chunks_exact_mut(channels)
@@ -130,29 +158,11 @@ impl Job<'_> {
         }
     }
 
-    /// Rescales the averages at either end of `run` whose windows are not whole.
+    /// One axis's factor in an average.
     #[inline(always)]
-    fn correct_borders(&self, mut run: Range<usize>, out: &mut [f32]) {
-        if self.pooling == Pooling::Max {
-            return;
-        }
-        let (width, first) = (&self.slides[2], run.start);
-        for from_start in [true, false] {
-            while let Some(x) = if from_start { run.next() } else { run.next_back() } {
-                let factor = width.kernel as f32 / self.divisor(width, x);
-                if factor == 1.0 {
-                    break;
-                }
-                out[(x - first) * self.channels..][..self.channels].iter_mut().for_each(|mean| *mean *= factor);
-            }
-        }
-    }
-
-    /// One axis's share of an average's divisor.
-    #[inline(always)]
-    fn divisor(&self, slide: &Slide, output: usize) -> f32 {
+    fn share(&self, slide: &Slide, output: usize) -> f32 {
         let taps = if self.pooling == Pooling::Average { slide.taps(output).len() } else { slide.padded_taps(output) };
-        taps as isize as f32
+        1.0 / taps as isize as f32
     }
 }
 
@@ -163,19 +173,20 @@ fn fold_taps<I: Isa, F: Fold>(
     values: &[f32],
     start: usize,
     taps: [(usize, usize); 2],
-    scale: f32,
+    scale: Scale<'_>,
     out: &mut [f32],
 ) {
     let ([(outer, outer_step), (inner, inner_step)], len) = (taps, out.len());
     assert!(
         outer * inner * len == 0 || start + (outer - 1) * outer_step + (inner - 1) * inner_step + len <= values.len()
     );
+    assert!(scale.is_none_or(|(each, _)| each.len() >= len));
     let (values, out) = (values.as_ptr().wrapping_add(start), out.as_mut_ptr());
     macro_rules! fold {
         ($offsets:expr, $count:expr) => {{
             let (offsets, empty) = ($offsets, isa.splat(F::EMPTY));
             let mut totals = offsets.map(|_| empty);
-            // SAFETY: each offset and its count lie within `len`, and the assertion covers every tap.
+            // SAFETY: each offset and its count lie within `len`, and the assertions cover every tap.
             unsafe {
                 for first in (0..outer).map(|tap| tap * outer_step) {
                     for tap in (0..inner).map(|tap| values.wrapping_add(first + tap * inner_step)) {
@@ -185,7 +196,13 @@ fn fold_taps<I: Isa, F: Fold>(
                     }
                 }
                 for (&total, &offset) in totals.iter().zip(&offsets) {
-                    lanes::write(isa, out.add(offset), $count, isa.mul(total, isa.splat(scale)));
+                    let result = match scale {
+                        Some((each, all)) => {
+                            isa.mul(total, isa.mul(lanes::read(isa, each.as_ptr().add(offset), $count), isa.splat(all)))
+                        }
+                        None => total,
+                    };
+                    lanes::write(isa, out.add(offset), $count, result);
                 }
             }
         }};

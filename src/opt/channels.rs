@@ -6,7 +6,7 @@ use crate::ir::ops::{Binary, Broadcast, LayerNorm, Pool, Reshape};
 use crate::ir::{Graph, Node, ValueId};
 use crate::tensor::Dim;
 
-pub(super) const RULES: &[Rule] = &[group_norm_on_channels_last, drop_identity_affine, pool_planes];
+pub(super) const RULES: &[Rule] = &[group_norm_on_channels_last, drop_identity_affine, undo_reshape, pool_planes];
 
 /// Shorter rows of one channel would leave most of a vector idle.
 const NARROWEST_PLANE: usize = 32;
@@ -31,7 +31,13 @@ fn group_norm_on_channels_last(g: &mut Rewriter, node: &Node) -> Option<ValueId>
     }
     let groups = line_dims[1].as_usize().filter(|&groups| groups > 0)?;
     let group_len = g.dims(x)[last].exact_div(&groups.into())?;
-    let normalized = g.normalize_channels_last(x, [groups.into(), group_len], epsilon).ok()?;
+    // In the shape that the image had, the norm can join the arithmetic after it.
+    let dims = g.dims(x).to_vec();
+    let keeps_ends =
+        |&image: &ValueId| g.rank(image) > 2 && g.dims(image)[0] == dims[0] && g.dims(image).last() == dims.last();
+    let image = g.made_by::<Reshape>(x).map(|(_, inputs)| inputs[0]).filter(keeps_ends).unwrap_or(x);
+    let normalized = g.normalize_channels_last(image, [groups.into(), group_len], epsilon).ok()?;
+    let normalized = g.reshape(normalized, &dims).ok()?;
     let restored = g.transpose(normalized, &permutation).ok()?;
     g.reshape(restored, &line_dims).ok()
 }
@@ -46,6 +52,12 @@ fn drop_identity_affine(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     };
     let (x, operand) = (node.inputs[0], node.inputs[1]);
     (g.dims(x) == g.dims(node.output()) && is_filled_with(g, operand, neutral)).then_some(x)
+}
+
+/// The reshape that ends such a norm uncovers the transpose again.
+fn undo_reshape(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let dims = &node.op::<Reshape>()?.dims;
+    Some(g.made_by::<Reshape>(node.inputs[0])?.1[0]).filter(|&source| g.dims(source) == dims)
 }
 
 /// Channels-first data that no convolution made is pooled as a batch of one-channel images.
@@ -102,11 +114,12 @@ mod tests {
                 let normalized = b.normalize(lines, 2, LayerNorm { epsilon: 0.01, centered })?;
                 let scaled = b.mul(normalized, ones)?;
                 let image = b.reshape(scaled, &dims)?;
+                let image = b.unary(Unary::Relu, image)?;
                 b.channels_last(image)
             })
         };
-        assert_eq!(norm(6, true), ["GroupMoments", "Sub+Mul"]);
-        assert_eq!(norm(2, true), ["GroupMoments", "Sub+Mul"]);
+        assert_eq!(norm(6, true), ["GroupMoments", "Sub+Mul+Relu"]);
+        assert_eq!(norm(2, true), ["GroupMoments", "Sub+Mul+Relu"]);
         assert!(norm(5, true).contains(&"LayerNorm".into()), "these groups cut through channels");
         assert!(norm(2, false).contains(&"LayerNorm".into()));
     }
