@@ -323,7 +323,12 @@ fn attention() -> Vec<(String, Graph)> {
             Ok(vec![s.b.apply(Attention { views, scale: 0.3, causal_offset, zero_masked_rows: !is_causal }, &inputs)?])
         })
     };
-    [(16, 16, true), (6, 19, false)].map(case).into()
+    let unmasked = graph("unmasked", |s| {
+        let dims = [s.size(), 2.into(), s.size(), 32.into()];
+        let operands = [(); 3].map(|()| s.input(&dims));
+        Ok(vec![s.b.apply(Attention::over(&s.b, operands, 0.2), &operands)?])
+    });
+    [(16, 16, true), (6, 19, false)].map(case).into_iter().chain([unmasked]).collect()
 }
 
 fn embedding_bags() -> Vec<(String, Graph)> {

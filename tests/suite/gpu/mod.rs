@@ -9,9 +9,9 @@ use std::sync::Arc;
 use onnxifi::backend::Backend;
 use onnxifi::backend::gpu::Gpu;
 use onnxifi::backend::gpu::driver::{self, Driver};
-use onnxifi::options::{KernelChoice, Options};
+use onnxifi::options::{HalfFormat, KernelChoice, Options};
 
-use crate::sketch::{check_on, random_graph};
+use crate::sketch::{check_on, check_within, random_graph};
 
 fn driver() -> Arc<dyn Driver> {
     let kind = std::env::var("GLOW_TEST_GPU").unwrap_or_else(|_| "OpenCL".to_owned());
@@ -75,6 +75,27 @@ fn kernels_for_lookups() {
 fn libraries_and_measured_choices_give_the_same_results() {
     for gpu_kernels in [KernelChoice::Libraries, KernelChoice::Measured] {
         check_family(&Gpu::new(driver(), &Options { gpu_kernels, ..options() }), cases::PRODUCTS);
+    }
+}
+
+/// Each way to allow the tensor cores, with the error that its operands' rounding may cause.
+fn coarse_options() -> [(Options, f64); 3] {
+    let half = |fp16_format| Options { convert_to_fp16: true, fp16_format, ..options() };
+    [
+        (Options { allow_tf32: true, ..options() }, 2e-3),
+        (half(HalfFormat::Float16), 2e-3),
+        (half(HalfFormat::BFloat16), 2e-2),
+    ]
+}
+
+#[test]
+fn tensor_cores_stay_within_their_rounding() {
+    let graphs: Vec<_> = cases::PRODUCTS.iter().chain(cases::ATTENTION).flat_map(|case| case()).collect();
+    for (options, tolerance) in coarse_options() {
+        for gpu_kernels in [KernelChoice::Generated, KernelChoice::Libraries] {
+            let gpu = Gpu::new(driver(), &Options { gpu_kernels, ..options.clone() });
+            graphs.iter().for_each(|(name, graph)| check_within(tolerance, &gpu, graph, &[&[3, 19, 9]], name));
+        }
     }
 }
 

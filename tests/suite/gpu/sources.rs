@@ -22,12 +22,12 @@ struct NeverLaunched;
 impl Function for NeverLaunched {}
 
 impl Posing {
-    fn gpu(dialect: Option<Dialect>) -> Gpu {
+    fn gpu(dialect: Option<Dialect>, options: Options) -> Gpu {
         let device = super::driver();
         let own = device.info().clone();
         let (dialect, local_memory_bytes) = (dialect.unwrap_or(own.dialect), own.local_memory_bytes.min(48 << 10));
         let info = DeviceInfo { dialect, is_gpu: true, compute_units: 132, local_memory_bytes, ..own };
-        Gpu::new(Arc::new(Self(device, info)), &Options { gpu_kernels: KernelChoice::Generated, ..options() })
+        Gpu::new(Arc::new(Self(device, info)), &Options { gpu_kernels: KernelChoice::Generated, ..options })
     }
 
     fn can_run(&self) -> bool {
@@ -63,7 +63,7 @@ impl Driver for Posing {
 
 #[test]
 fn kernels_with_the_tiles_of_a_large_gpu() {
-    let gpu = Posing::gpu(None);
+    let gpu = Posing::gpu(None, options());
     for (name, graph) in cases::PRODUCTS.iter().chain(cases::ATTENTION).flat_map(|case| case().into_iter().take(1)) {
         check_on(&gpu, &graph, &[&[1, 5, 3], &[3, 19, 9]], &name);
     }
@@ -71,9 +71,12 @@ fn kernels_with_the_tiles_of_a_large_gpu() {
 
 #[test]
 fn every_kernel_compiles_for_hopper() {
-    let (gpu, _workers) = (Posing::gpu(Some(Dialect::Cuda)), Lease::new(0));
+    let (gpu, _workers) = (Posing::gpu(Some(Dialect::Cuda), options()), Lease::new(0));
     let listed = cases::ALL.iter().copied().flatten().flat_map(|case| case());
     for (name, graph) in listed.chain((0..RANDOM_GRAPHS).map(|seed| (format!("seed {seed}"), random_graph(seed)))) {
         gpu.compile(graph).unwrap_or_else(|error| panic!("{name}: {error}"));
+    }
+    for (options, _) in super::coarse_options() {
+        Posing::gpu(Some(Dialect::Cuda), options).compile(cases::PRODUCTS[0]().remove(0).1).unwrap();
     }
 }

@@ -130,11 +130,17 @@ pub fn difference(found: &Result<Vec<Value>>, expected: &Result<Vec<Value>>, tol
 /// Compiles once and compares with the unoptimized interpreter at each set of sizes.
 #[track_caller]
 pub fn check_on(backend: &dyn Backend, graph: &Graph, sizes: &[&[i64]], context: &str) {
+    check_within(1e-4, backend, graph, sizes, context);
+}
+
+/// [`check_on`] for a backend that has been allowed to round.
+#[track_caller]
+pub fn check_within(tolerance: f64, backend: &dyn Backend, graph: &Graph, sizes: &[&[i64]], context: &str) {
     let compiled = backend.compile(graph.clone()).unwrap_or_else(|error| panic!("{context}: {error}\n{graph}"));
     for sizes in sizes {
         let (inputs, bindings) = inputs_for(graph, sizes);
         let found = run(&*compiled, &inputs, &bindings, graph.outputs().len());
-        if let Some(fault) = difference(&found, &interpreter::evaluate(graph, &inputs), 1e-4) {
+        if let Some(fault) = difference(&found, &interpreter::evaluate(graph, &inputs), tolerance) {
             panic!("{context}, sizes {sizes:?}: {fault}\n{graph}\nwas compiled to\n{}", compiled.describe());
         }
     }

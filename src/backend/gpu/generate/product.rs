@@ -72,6 +72,20 @@ pub(super) fn convolution(site: &Site<'_>) -> Option<Vec<Recipe>> {
     Contraction { site, form: Form::Windows { window, transposed, channels }, extent, b, epilogue }.recipes()
 }
 
+/// Lets the product kernel use the tensor cores, if the user allows their rounding.
+fn offer_tensor_cores(site: &Site<'_>, source: &mut Source<'_>) {
+    let (shape, operand) = match (site.target.device.dialect, site.target.precision) {
+        (Dialect::OpenCl, _) | (_, Precision::Float32) => return,
+        (_, Precision::Tf32) => ("m16n8k8", "tf32"),
+        (_, Precision::Float16) => ("m16n8k16", "f16"),
+        (_, Precision::BFloat16) => ("m16n8k16", "bf16"),
+    };
+    source.define("MMA_SHAPE", format!("{shape:?}"));
+    source.define("MMA_TYPE", format!("{operand:?}"));
+    source.define_flag("MMA_IS_TF32", site.target.precision == Precision::Tf32);
+    source.include(include_str!("c/tensor_cores.h"));
+}
+
 impl Contraction<'_> {
     fn recipes(&self) -> Option<Vec<Recipe>> {
         let (site, [batch, _, columns, _]) = (self.site, &self.extent);
@@ -208,6 +222,7 @@ impl Contraction<'_> {
         let names = ["TILE_M", "TILE_N", "TILE_K", "OWN_M", "OWN_N", "SLICES", "LOCAL_FLOATS"];
         let values = [tile.rows, tile.columns, tile.depth, tile.own.0, tile.own.1, tile.slices, tile.local_floats()];
         names.iter().zip(values).for_each(|(name, value)| source.define(name, value));
+        offer_tensor_cores(self.site, &mut source);
         recipe.add(source.finish(tiles * &splits, tile.threads(), include_str!("c/product.c")));
         if !splits.is_one() {
             recipe.add(self.finish_sums(partial, &splits, &(is_split * count))?);

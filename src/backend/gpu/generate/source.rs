@@ -84,6 +84,11 @@ impl<'a> Source<'a> {
         let _ = writeln!(self.macros, "#define {name} {value}");
     }
 
+    /// Adds macros or functions ahead of the kernel.
+    pub fn include(&mut self, text: &str) {
+        self.macros += text;
+    }
+
     pub fn define_flag(&mut self, name: &str, value: bool) {
         self.define(name, u8::from(value));
     }

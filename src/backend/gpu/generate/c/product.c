@@ -16,7 +16,9 @@ LOCAL float tiles[LOCAL_FLOATS];
 const int tiles_m = (M + TILE_M - 1) / TILE_M, tiles_n = (N + TILE_N - 1) / TILE_N;
 const int first_column = GROUP % tiles_n * TILE_N, first_row = GROUP / tiles_n % tiles_m * TILE_M;
 const int split = GROUP / tiles_n / tiles_m % SPLITS, batch = GROUP / tiles_n / tiles_m / SPLITS;
-const int lane_n = THREAD % LANES_N, lane_m = THREAD / LANES_N % LANES_M, slice = THREAD / SLICE_THREADS;
+// 32 neighbouring threads cover 8 x 4 lanes, which reads local memory least and is how tensor cores hold their sums.
+const int lane_m = THREAD / 4 % LANES_M, lane_n = THREAD / 4 / LANES_M % (LANES_N / 4) * 4 + THREAD % 4;
+const int slice = THREAD / SLICE_THREADS;
 const int first_k = split * SPLIT_DEPTH, end_k = min(first_k + SPLIT_DEPTH, K);
 
 float sums[OWN_M][OWN_N], next_a[A_QUADS][4], next_b[B_QUADS][4];
@@ -51,6 +53,19 @@ for (int tile_k = first_k; tile_k < end_k + TILE_K; tile_k += TILE_K) {
     }
 
     if (tile_k > first_k) {
+#if defined(TENSOR_CORES) && LANES_M % 8 == 0 && TILE_K / SLICES % 16 == 0
+        // The order of the depth and of the columns is free, and is chosen so that each thread's are neighbours.
+        UNROLL for (int step = 0; step < TILE_K / SLICES; step += 16) {
+            const int k = slice * (TILE_K / SLICES) + step + THREAD % 4 * 4, member = THREAD / 4 % 8;
+            float from_a[OWN_M][4], from_b[4];
+            UNROLL for (int i = 0; i < OWN_M; i++) READ4(from_a[i], tiles + (i * LANES_M + lane_m) * A_PITCH + k)
+            UNROLL for (int j = 0; j < OWN_N; j += 2) {
+                const int column = j / 4 * 4 * LANES_N + (lane_n / 4 * 4 + member / 2) * 4 + j % 4 + member % 2;
+                UNROLL for (int e = 0; e < 4; e++) from_b[e] = tiles[B_TILE + (k + e) * TILE_N + column];
+                UNROLL for (int i = 0; i < OWN_M; i += 2) multiply_16x8x16(sums[i] + j, sums[i + 1] + j, from_a[i], from_a[i + 1], from_b);
+            }
+        }
+#else
         UNROLL for (int step = 0; step < TILE_K / SLICES; step += 4) {
             const int k = slice * (TILE_K / SLICES) + step;
             float from_a[OWN_M][4], from_b[OWN_N];
@@ -64,6 +79,7 @@ for (int tile_k = first_k; tile_k < end_k + TILE_K; tile_k += TILE_K) {
                 }
             }
         }
+#endif
     }
     BARRIER();
     if (tile_k < end_k) {
