@@ -9,6 +9,7 @@ pub mod loader;
 pub mod onnxifi;
 pub mod opt;
 pub mod options;
+pub mod partition;
 pub mod plan;
 pub mod pool;
 pub mod runtime;

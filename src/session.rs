@@ -23,6 +23,7 @@ use crate::error::{Context, Result};
 use crate::ir::{Port, Signature};
 use crate::loader::InputType;
 use crate::options::{self, LevelFilter, Options};
+use crate::partition::Layout;
 use crate::runtime::{DEFAULT_PRIORITY, HostManager, ModelFile, ModelSource, Network, Priority, contain_panic};
 use crate::tensor::{Input, Output, Shape, Tensor, TensorView, Value};
 
@@ -98,6 +99,12 @@ impl Session {
     /// The graph as it runs, in text form; `None` for a model that is compiled anew for its inputs.
     pub fn describe(&self) -> Option<String> {
         self.network.describe()
+    }
+
+    /// The partitions, their devices and their nodes. A model that is compiled anew for its inputs gives those of
+    /// its last run, or none.
+    pub fn layout(&self) -> Layout {
+        self.network.layout()
     }
 
     /// Runs a model whose inputs and outputs are all tensors.

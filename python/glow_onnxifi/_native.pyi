@@ -2,7 +2,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 _Port: TypeAlias = tuple[str, list[str], str, list[int | str | None] | None]
-_Step: TypeAlias = tuple[str, str, float, float, int]
+_Step: TypeAlias = tuple[str, str, float, float, int, str]
+_Partition: TypeAlias = tuple[str, str, list[str], int, list[tuple[str, str]], list[str], list[int]]
 
 __version__: str
 
@@ -17,5 +18,6 @@ class NativeSession:
     def _run_profiled(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
     ) -> tuple[list[Any], list[_Step]]: ...
+    def _layout(self) -> tuple[list[_Partition], str, str]: ...
     def _ports(self) -> list[list[_Port]]: ...
     def _metadata(self) -> tuple[str, str, str, str, str, int, dict[str, str]]: ...

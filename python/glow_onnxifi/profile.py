@@ -18,6 +18,8 @@ class Step:
     seconds: float
     # Arithmetic operations, a multiply-add counting as two.
     operations: int
+    # Such as "CPU:0".
+    device: str
 
 
 class Profile(list[Step]):
@@ -61,7 +63,7 @@ def write_trace(path: Path, runs: list[RecordedRun]) -> None:
             "tid": run.thread,
             "ts": (run.start - runs[0].start + step.start) * 1e6,
             "dur": step.seconds * 1e6,
-            "args": {"op_name": step.operator},
+            "args": {"op_name": step.operator, "device": step.device},
         }
         for run in runs
         for step in run.steps

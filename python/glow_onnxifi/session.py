@@ -11,6 +11,7 @@ from typing import Any
 
 from ._native import NativeSession
 from .errors import InvalidArgumentError, UnsupportedError
+from .layout import Layout, Partition
 from .metadata import ModelMetadata, NodeArg, node_arg
 from .options import EXTERNAL_DATA_ENTRY, SessionOptions
 from .profile import Profile, RecordedRun, Step, write_trace
@@ -96,6 +97,11 @@ class InferenceSession(NativeSession):
 
     def get_session_options(self) -> SessionOptions:
         return self._session_options
+
+    def layout(self) -> Layout:
+        """Where the nodes run. A model that is compiled anew for its inputs gives that of its last run, or none."""
+        partitions, table, drawing = self._layout()
+        return Layout((Partition(*partition) for partition in partitions), table, drawing)
 
     def profile(self, input_feed: Mapping[str, Any], runs: int = 10) -> Profile:
         """Times each operator, and keeps its best time of `runs` runs. Print the result to see a table."""

@@ -21,8 +21,10 @@ use crate::values::{Held, has_same_bytes, to_maps, to_python};
 /// One item for each port, on the stack for most models.
 type PerPort<T> = SmallVec<[T; 4]>;
 type Object<'py> = Bound<'py, PyAny>;
-/// An operator, its node, its start and duration in seconds, and its arithmetic operations.
-type Step = (String, String, f64, f64, u64);
+/// An operator, its node, its start and duration in seconds, its arithmetic operations and its device.
+type Step = (String, String, f64, f64, u64, String);
+/// In the order of the fields of `Partition`.
+type Partition = (String, &'static str, Vec<String>, u64, Vec<(String, String)>, Vec<String>, Vec<usize>);
 
 #[pyclass(subclass, frozen, module = "glow_onnxifi._native")]
 #[derive(Default)]
@@ -99,7 +101,7 @@ impl NativeSession {
             loaded.with_inputs(input_feed, |inputs| Ok(py.detach(|| loaded.session.run_profiled(inputs))?))?;
         let steps = times.iter().map(|time| {
             let (start, duration) = ((time.start - times[0].start).as_secs_f64(), time.duration.as_secs_f64());
-            (time.name.to_string(), time.origin.to_string(), start, duration, time.work)
+            (time.name.to_string(), time.origin.to_string(), start, duration, time.work, time.device.to_string())
         });
         Ok((loaded.selected(py, all_to_python(py, &values)?, &selection)?, steps.collect()))
     }
@@ -125,6 +127,17 @@ impl NativeSession {
             properties,
         );
         Ok(fields.into_pyobject(py)?)
+    }
+
+    /// The partitions, and the same as a table and as a drawing.
+    fn _layout(&self) -> Result<(Vec<Partition>, String, String)> {
+        let layout = self.loaded()?.session.layout();
+        let (table, drawing) = (layout.to_string(), layout.to_dot());
+        let partitions = layout.partitions.into_iter().map(|own| {
+            let nodes = own.nodes.into_iter().map(|node| (node.operator, node.origin.to_string())).collect();
+            (own.name, own.kind.name(), own.devices, own.weight_bytes, nodes, own.deferred_weights, own.waits_for)
+        });
+        Ok((partitions.collect(), table, drawing))
     }
 
     /// Returns the graph as it runs, in text form; `None` for a model that is compiled anew for its inputs.

@@ -21,10 +21,17 @@ struct Interpreted(Graph);
 
 impl Executable for Interpreted {
     fn run(&self, request: Request<'_, '_>) -> Result<()> {
+        self.run_and_bind(request).map(drop)
+    }
+
+    fn run_and_bind(&self, request: Request<'_, '_>) -> Result<Bindings> {
         let inputs = request.inputs.iter().map(Input::to_value).collect::<Result<Vec<_>>>()?;
-        let results = interpret(&self.0, &inputs, &mut request.bindings.clone(), request.trace)?;
-        let mut outputs = request.outputs.iter_mut().zip(results).enumerate();
-        outputs.try_for_each(|(index, (output, result))| output.store(result).within(|| format!("output {index}")))
+        let mut bindings = request.bindings.clone();
+        let results = interpret(&self.0, &inputs, &mut bindings, request.trace)?;
+        for (index, (output, result)) in request.outputs.iter_mut().zip(results).enumerate() {
+            output.store(result).within(|| format!("output {index}"))?;
+        }
+        Ok(bindings)
     }
 
     fn estimate(&self, _: &Bindings) -> Option<Duration> {

@@ -51,6 +51,12 @@ pub trait Backend: Send + Sync {
 pub trait Executable: Send + Sync {
     fn run(&self, request: Request<'_, '_>) -> Result<()>;
 
+    /// [`Self::run`] that also gives the symbols' values afterwards. Only the host's devices run nodes that bind any.
+    fn run_and_bind(&self, request: Request<'_, '_>) -> Result<Bindings> {
+        let bindings = request.bindings;
+        self.run(request).map(|()| bindings.clone())
+    }
+
     /// Roughly how long a run with these sizes takes; `None` if that depends on data.
     fn estimate(&self, bindings: &Bindings) -> Option<Duration>;
 
@@ -84,12 +90,15 @@ pub struct OperatorTime {
     pub duration: Duration,
     /// Arithmetic operations, a multiply-add counting as two.
     pub work: u64,
+    /// The name of the device and the number of the thread that drove it. The runtime fills in these two.
+    pub device: Arc<str>,
+    pub thread: u32,
 }
 
 impl OperatorTime {
     /// The entry for an operator that began at `start` and has just ended.
     fn since(start: Instant, name: &Arc<str>, origin: &Arc<str>, work: &Dim, bindings: &Bindings) -> Self {
         let (duration, work) = (start.elapsed(), bindings.size(work).unwrap_or(0) as u64);
-        Self { name: name.clone(), origin: origin.clone(), start, duration, work }
+        Self { name: name.clone(), origin: origin.clone(), start, duration, work, device: Arc::default(), thread: 0 }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::ops::Placeholder;
 use super::{Operator, Requirement};
 use crate::error::Result;
 use crate::tensor::{Bindings, DType, Dim, Symbol, Tensor, TensorType, Type, Value};
@@ -190,6 +191,17 @@ impl Graph {
     pub fn weight_bytes(&self) -> usize {
         let own = self.values().filter_map(|value| self.as_constant(value)).map(|tensor| tensor.bytes().len());
         own.chain(self.nodes.iter().flat_map(|node| node.op.regions()).map(|region| region.weight_bytes())).sum()
+    }
+
+    /// The weights that have yet to arrive. Regions receive theirs as inputs.
+    pub fn placeholders(&self) -> impl Iterator<Item = &Placeholder> {
+        self.nodes.iter().filter_map(Node::op)
+    }
+
+    /// The same graph with other requirements, for a part of a larger one that leaves some to the other parts.
+    #[must_use]
+    pub fn with_requirements(self, requirements: Vec<Requirement>) -> Self {
+        Self { requirements, ..self }
     }
 
     /// The same graph with constants that hold nothing of a model's bytes.

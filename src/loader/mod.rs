@@ -1,5 +1,6 @@
 //! Turns a model's bytes into a graph. Protobuf types do not leave this module.
 
+mod assignment;
 mod caffe2;
 pub mod layers;
 mod onnx;
@@ -10,6 +11,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use assignment::{AssignedPartition, Assignment};
 use bytes::Bytes;
 pub use caffe2::host::SCALING_PORTS;
 pub use caffe2::operator_names as caffe2_operators;

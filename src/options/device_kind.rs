@@ -19,6 +19,11 @@ impl DeviceKind {
     /// Every kind, whether or not this machine has such a device.
     pub const ALL: [Self; 4] = [Self::Cpu, Self::Interpreter, Self::OpenCl, Self::Cuda];
 
+    /// Whether it computes in the host's memory.
+    pub fn is_host(self) -> bool {
+        matches!(self, Self::Cpu | Self::Interpreter)
+    }
+
     /// The name that users write.
     pub fn name(self) -> &'static str {
         match self {

@@ -86,6 +86,16 @@ options! {
     convert_to_fp16 or "global_fp16": bool = false;
     /// The type that `convert_to_fp16` uses.
     fp16_format: HalfFormat = HalfFormat::Float16;
+    /// Copies each model to as many devices as there are, so that requests are shared among them.
+    saturate_host: bool = false;
+    /// Whether a model that needs several devices gives them equal work, or fills one after another.
+    partitioner_enable_load_balance: bool = true;
+    /// Spreads a recommender's tables over cards, and copies the rest of the model to each card.
+    use_sparsenn_partitioning_scheme: bool = false;
+    /// The least number of devices that the SparseNN scheme uses. It takes more if the tables need them.
+    snn_partitioning_num_cards: usize = 1, in 1..=1024;
+    /// The SparseNN scheme spreads tables above this many bytes by their size, and the others by their lookups.
+    partition_big_table_threshold_bytes: u64 = 100 << 20;
     /// Requests that compute at the same time. 0 means one per thread or per device, whichever is more.
     max_active_requests: usize = 0, in 0..=1024;
     /// Requests that may wait for their turn. One more is refused at once.

@@ -1,49 +1,94 @@
-//! The devices of a HostManager, each a budget of memory for weights.
+//! The devices of a HostManager: each a backend and a budget of memory for weights.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::process;
+use crate::backend::gpu::{Gpu, driver};
+use crate::backend::{self, Backend};
 use crate::error;
 use crate::error::Result;
 use crate::options::{DeviceKind, Options};
 
 /// One device and the bytes of weights on it.
-#[derive(Debug)]
 pub struct Device {
+    id: usize,
+    name: Arc<str>,
     kind: DeviceKind,
+    backend: Arc<dyn Backend>,
     capacity: u64,
     used: AtomicU64,
 }
 
 /// Bytes charged to a device, until dropped.
-#[derive(Debug)]
 pub(super) struct Reservation {
     device: Arc<Device>,
     bytes: u64,
 }
 
 impl Device {
-    /// The devices that `options` ask for, or why this machine has none of that kind.
+    /// The devices that `options` ask for, the preferred kind first, or why this machine has none of that kind.
+    /// GPUs are followed by one `CPU` device for the operators that they lack.
     pub fn discover(options: &Options) -> Result<Vec<Arc<Self>>> {
+        let mut devices = Self::open(options)?;
+        if !options.backend.is_host() {
+            devices.extend(Self::open(&Options { backend: DeviceKind::Cpu, num_devices: 1, ..options.clone() })?);
+        }
+        Ok(devices.into_iter().enumerate().map(|(id, device)| Arc::new(Self { id, ..device })).collect())
+    }
+
+    /// The devices of the kind `options.backend`.
+    fn open(options: &Options) -> Result<Vec<Self>> {
         let kind = options.backend;
-        let kibibytes = match kind {
-            DeviceKind::Cpu => options.cpu_memory,
-            DeviceKind::Interpreter => options.interpreter_memory,
-            DeviceKind::OpenCl | DeviceKind::Cuda => return Err(error!(DeviceUnavailable, "found no {kind} device")),
+        let device = |number: usize, backend, kibibytes: u64, whole: u64| Self {
+            id: 0,
+            name: format!("{kind}:{number}").into(),
+            kind,
+            backend,
+            capacity: if kibibytes == 0 { whole } else { kibibytes.saturating_mul(1024) },
+            used: AtomicU64::new(0),
         };
-        let capacity = if kibibytes == 0 { process::physical_memory() } else { kibibytes.saturating_mul(1024) };
+        if !kind.is_host() {
+            let gpu = |(driver, number): (Arc<dyn driver::Driver>, _)| {
+                let whole = driver.info().memory_bytes;
+                device(number, Arc::new(Gpu::new(driver, options)), options.gpu_memory, whole)
+            };
+            return Ok(driver::open_chosen(options)?.into_iter().zip(options.device_id..).map(gpu).collect());
+        }
         let count = match (options.num_devices, options.num_threads) {
             (0, 0) => std::thread::available_parallelism().map_or(1, usize::from),
             (0, count) | (count, _) => count,
         };
-        Ok((0..count).map(|_| Arc::new(Self { kind, capacity, used: AtomicU64::new(0) })).collect())
+        let kibibytes = if kind == DeviceKind::Cpu { options.cpu_memory } else { options.interpreter_memory };
+        let (backend, whole) = (backend::open(kind, options)?, process::physical_memory());
+        Ok((0..count).map(|number| device(number, Arc::clone(&backend), kibibytes, whole)).collect())
     }
 
-    /// The bytes that `devices` can hold together. Devices that compute on the host share its memory.
+    /// The bytes that the `devices` of the preferred kind can hold together. Those that compute on the host share
+    /// its memory.
     pub fn total_capacity(devices: &[Arc<Self>]) -> u64 {
-        let budgets = devices.iter().fold(0, |sum: u64, device| sum.saturating_add(device.capacity));
-        budgets.min(process::physical_memory())
+        let Some(kind) = devices.first().map(|device| device.kind) else { return 0 };
+        let own = devices.iter().filter(|device| device.kind == kind);
+        let budgets = own.fold(0, |sum: u64, device| sum.saturating_add(device.capacity));
+        if kind.is_host() { budgets.min(process::physical_memory()) } else { budgets }
+    }
+
+    /// The position among its HostManager's devices.
+    pub fn id(&self) -> usize {
+        self.id
+    }
+
+    /// As in `CPU:0`.
+    pub fn name(&self) -> &Arc<str> {
+        &self.name
+    }
+
+    pub fn kind(&self) -> DeviceKind {
+        self.kind
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
     }
 
     /// The budget in bytes.
@@ -57,16 +102,41 @@ impl Device {
     }
 
     pub(super) fn reserve(self: &Arc<Self>, bytes: u64) -> Result<Reservation> {
-        let charge = |used: u64| used.checked_add(bytes).filter(|&total| total <= self.capacity);
-        match self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, charge) {
-            Ok(_) => Ok(Reservation { device: Arc::clone(self), bytes }),
-            Err(used) => Err(error!(
+        let Self { name, capacity, .. } = &**self;
+        let full = |used| {
+            error!(
                 NoDeviceMemory,
-                "the weights take {bytes} bytes, and the emptiest {} device has {} of {} free",
-                self.kind,
-                self.capacity - used,
-                self.capacity
-            )),
+                "the weights take {bytes} bytes, and {name} has {} of {capacity} free",
+                capacity - used
+            )
+        };
+        self.exchange(0, bytes).map_err(full)?;
+        Ok(Reservation { device: Arc::clone(self), bytes })
+    }
+
+    /// Charges `new` bytes in place of `old` ones, or gives the bytes in use if there is no room for that.
+    fn exchange(&self, old: u64, new: u64) -> Result<u64, u64> {
+        let charge = |used: u64| (used - old).checked_add(new).filter(|&total| total <= self.capacity);
+        self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, charge)
+    }
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} with {} of {} bytes free", self.name, self.available(), self.capacity)
+    }
+}
+
+impl Reservation {
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    /// Charges what the compiled weights take. Folding and widening can make that more than the model's own bytes,
+    /// for which it was admitted, so it is not turned out again: the charge then stays as it is.
+    pub fn settle(&mut self, bytes: u64) {
+        if self.device.exchange(self.bytes, bytes).is_ok() {
+            self.bytes = bytes;
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Runs compiled models on devices, for every interface.
 //!
-//! A [`HostManager`] owns the devices of one kind, a share in the thread pool and the request queue. Loading a
+//! A [`HostManager`] owns devices, a share in the thread pool and the request queue. Loading a
 //! [`ModelSource`] on it gives a [`Network`], which any number of threads may run.
 
 mod device;
 mod host_manager;
 mod network;
 mod panic;
+mod plan;
 mod process;
 mod queue;
 mod source;
@@ -20,3 +21,6 @@ pub(crate) use panic::contain_panic;
 pub use queue::{Admission, DEFAULT_PRIORITY, Job, Priority, Ticket};
 pub use source::{BorrowedWeight, ModelFile, ModelSource};
 pub use trace::{RunTrace, TraceEvent};
+
+/// The usual size of a main thread's stack, so that a model that runs on a caller also runs on our own threads.
+const STACK_BYTES: usize = 8 << 20;

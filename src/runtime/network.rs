@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::device::Reservation;
+use super::plan::Plan;
 use super::specializations::Specializations;
 use super::{HostManager, Priority};
-use crate::backend::{Executable, OperatorTime, Request};
+use crate::backend::{OperatorTime, Request};
 use crate::error::{Context, Result};
-use crate::ir::{Requirement, Signature};
+use crate::ir::Signature;
 use crate::loader::Loaded;
+use crate::partition::Layout;
 use crate::tensor::{Bindings, DType, Input, Output, Shape, Value};
 use crate::{check, error};
 
@@ -23,17 +24,8 @@ pub struct Network {
 }
 
 enum Compiled {
-    Once(Plan),
+    Once(Box<Plan>),
     PerInput(Specializations),
-}
-
-/// A compiled graph on its device.
-pub(super) struct Plan {
-    pub signature: Signature,
-    /// What the graph needs of its inputs' sizes, beyond what the ports declare.
-    pub input_requirements: Vec<Requirement>,
-    pub executable: Box<dyn Executable>,
-    pub _memory: Reservation,
 }
 
 /// The symbolic sizes of inputs that a network has checked.
@@ -53,7 +45,7 @@ impl Sizes {
 impl Network {
     pub(super) fn new(host: Arc<HostManager>, loaded: Loaded) -> Result<Self> {
         let compiled = match loaded {
-            Loaded::Ready(model) => Compiled::Once(host.compile(*model)?),
+            Loaded::Ready(model) => Compiled::Once(Box::new(host.compile(*model)?)),
             Loaded::Template(template) => Compiled::PerInput(Specializations::new(template)),
         };
         Ok(Self { compiled, host })
@@ -72,7 +64,15 @@ impl Network {
 
     /// The graph as it runs, in text form; `None` for a model that is compiled anew for its inputs.
     pub fn describe(&self) -> Option<String> {
-        self.only_plan().map(|plan| plan.executable.describe())
+        self.only_plan().map(Plan::describe)
+    }
+
+    /// Where the nodes run. A model that is compiled anew for its inputs gives that of its last run, or none.
+    pub fn layout(&self) -> Layout {
+        match &self.compiled {
+            Compiled::Once(plan) => plan.layout.clone(),
+            Compiled::PerInput(variants) => variants.latest().map(|plan| plan.layout.clone()).unwrap_or_default(),
+        }
     }
 
     /// Checks the type and shape of each input, in order, before any data exists.
@@ -142,16 +142,16 @@ impl Network {
         trace: Option<&mut Vec<OperatorTime>>,
     ) -> Result<()> {
         self.host.with_threads(|| match &self.compiled {
-            Compiled::Once(plan) => plan.executable.run(Request { inputs, outputs, bindings: &sizes.bindings, trace }),
+            Compiled::Once(plan) => plan.run(Request { inputs, outputs, bindings: &sizes.bindings, trace }),
             Compiled::PerInput(variants) => {
                 let plan = variants.plan_for(inputs, &self.host)?;
-                plan.executable.run(Request { inputs, outputs, bindings: &plan.signature.bind(inputs)?, trace })
+                plan.run(Request { inputs, outputs, bindings: &plan.signature.bind(inputs)?, trace })
             }
         })
     }
 
     fn sizes(&self, bindings: Bindings) -> Sizes {
-        let estimate = self.only_plan().and_then(|plan| plan.executable.estimate(&bindings));
+        let estimate = self.only_plan().and_then(|plan| plan.estimate(&bindings));
         Sizes { bindings, is_short: estimate.is_some_and(|estimate| estimate <= SHORT_RUN) }
     }
 

@@ -1,16 +1,20 @@
 //! The compiled variants of a model that can only be built once something about its inputs is known.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::HostManager;
-use super::network::Plan;
+use super::plan::Plan;
 use crate::error::Result;
 use crate::ir::Signature;
 use crate::loader::{Guard, Template};
 use crate::tensor::Input;
+
+/// Inputs that decide how a model is built, such as axes and scales, have no more elements than this.
+const MAX_SETTING_LEN: usize = 64;
 
 pub(super) struct Specializations {
     template: Arc<dyn Template>,
@@ -29,7 +33,13 @@ impl Specializations {
         self.template.signature()
     }
 
+    /// The variant that ran last.
+    pub fn latest(&self) -> Option<Arc<Plan>> {
+        self.variants.lock().front().map(|(_, plan)| Arc::clone(plan))
+    }
+
     pub fn plan_for(&self, inputs: &[Input<'_>], host: &HostManager) -> Result<Arc<Plan>> {
+        let inputs = &*with_settings_on_host(inputs, host)?;
         if let Some(plan) = self.find(inputs) {
             return Ok(plan);
         }
@@ -54,4 +64,17 @@ impl Specializations {
         variants.push_front(variant);
         Some(plan)
     }
+}
+
+/// `inputs`, with copies of those that are on a GPU and whose values a guard may ask for.
+fn with_settings_on_host<'a, 'data>(inputs: &'a [Input<'data>], host: &HostManager) -> Result<Cow<'a, [Input<'data>]>> {
+    let mut fetched = Cow::Borrowed(inputs);
+    for (position, input) in inputs.iter().enumerate() {
+        if let Input::Device(tensor) = input
+            && tensor.shape.iter().product::<usize>() <= MAX_SETTING_LEN
+        {
+            fetched.to_mut()[position] = Input::Owned(host.devices()[0].backend().download(*tensor)?.into());
+        }
+    }
+    Ok(fetched)
 }

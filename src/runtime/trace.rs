@@ -19,6 +19,8 @@ pub struct TraceEvent {
     pub name: Arc<str>,
     /// The node of the user's model, or nothing.
     pub origin: Arc<str>,
+    /// The device that ran it, or nothing.
+    pub device: Arc<str>,
     /// Since the Unix epoch.
     pub start: Duration,
     pub duration: Duration,
@@ -32,15 +34,25 @@ impl RunTrace {
         let (began, mut operators) = (Instant::now(), Vec::new());
         let result = run(&mut operators);
         let thread = process::thread_id();
-        let whole =
-            TraceEvent { name: "run".into(), origin: "".into(), start: epoch_time, duration: began.elapsed(), thread };
-        let parts = operators.into_iter().map(|OperatorTime { name, origin, start, duration, .. }| TraceEvent {
-            name,
-            origin,
-            start: epoch_time + start.saturating_duration_since(began),
-            duration,
+        let whole = TraceEvent {
+            name: "run".into(),
+            origin: "".into(),
+            device: "".into(),
+            start: epoch_time,
+            duration: began.elapsed(),
             thread,
-        });
+        };
+        let parts =
+            operators.into_iter().map(|OperatorTime { name, origin, start, duration, device, thread, .. }| {
+                TraceEvent {
+                    name,
+                    device,
+                    origin,
+                    start: epoch_time + start.saturating_duration_since(began),
+                    duration,
+                    thread,
+                }
+            });
         (result, Self { events: std::iter::once(whole).chain(parts).collect() })
     }
 }

@@ -144,6 +144,11 @@ impl Executable for Program {
         self.execute(request.inputs, request.outputs, &mut request.bindings.clone(), request.trace)
     }
 
+    fn run_and_bind(&self, request: Request<'_, '_>) -> Result<Bindings> {
+        let mut bindings = request.bindings.clone();
+        self.execute(request.inputs, request.outputs, &mut bindings, request.trace).map(|()| bindings)
+    }
+
     fn estimate(&self, bindings: &Bindings) -> Option<Duration> {
         let operations = self.cost.as_ref()?.evaluate(bindings)?;
         Some(Duration::from_nanos((operations / KERNEL_OPERATIONS_PER_NANOSECOND).try_into().ok()?))

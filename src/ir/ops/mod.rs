@@ -28,6 +28,7 @@ mod movement;
 mod normalize;
 mod optional;
 mod packing;
+mod placeholder;
 mod pool;
 mod quantize;
 mod ragged;
@@ -73,6 +74,7 @@ pub use movement::{Broadcast, Reshape, Slice, Span, Strided, Transpose, view_thr
 pub use normalize::{LayerNorm, Softmax};
 pub use optional::MakeOptional;
 pub use packing::{PackCodes, Packing, UnpackCodes};
+pub use placeholder::Placeholder;
 pub use pool::{Pool, PoolKind};
 pub use quantize::{Dequantize, Granularity, Quantize, SubtractZeroPoint};
 pub use ragged::{BagMembers, Membership, NonNegative, SearchSorted};

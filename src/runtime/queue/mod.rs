@@ -26,8 +26,6 @@ use crate::{check, error};
 const GRACE: Duration = Duration::from_millis(1);
 /// A submitter that joins within this time is expected to join its next job too.
 const PROMPT: Duration = Duration::from_micros(200);
-/// The usual size of a main thread's stack, so that a model that runs on a caller also runs on a worker.
-const WORKER_STACK_BYTES: usize = 8 << 20;
 
 /// The smallest value goes first, and equal values go in order of arrival.
 pub type Priority = u64;
@@ -246,7 +244,7 @@ impl Shared {
 
     fn start_worker(self: &Arc<Self>, state: &mut State) -> Result<()> {
         let shared = Arc::clone(self);
-        let builder = thread::Builder::new().name("onnxifi-request".to_owned()).stack_size(WORKER_STACK_BYTES);
+        let builder = thread::Builder::new().name("onnxifi-request".to_owned()).stack_size(super::STACK_BYTES);
         let worker = builder.spawn(move || shared.serve());
         state
             .workers

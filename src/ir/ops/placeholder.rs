@@ -1,0 +1,40 @@
+//! Weights whose values come after the graph is built.
+
+use crate::error;
+use crate::error::Result;
+use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId};
+use crate::tensor::{DType, Shape, TensorType, Type, Value};
+
+/// Stands for a weight until it arrives. The runtime replaces the node with a constant before a backend compiles it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placeholder {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+impl Placeholder {
+    pub fn ty(&self) -> TensorType {
+        TensorType::new(self.dtype, self.shape.iter().copied())
+    }
+}
+
+impl Operator for Placeholder {
+    fn infer(&self, _: &mut Inference<'_>) -> Result<Vec<Type>> {
+        Ok(vec![self.ty().into()])
+    }
+
+    fn evaluate(&self, _: &mut Evaluation<'_>) -> Result<Vec<Value>> {
+        Err(error!(MissingName, "the weight {:?} has not arrived", self.name))
+    }
+
+    fn folds(&self) -> bool {
+        false
+    }
+}
+
+impl Builder {
+    pub fn placeholder(&mut self, placeholder: Placeholder) -> Result<ValueId> {
+        self.apply(placeholder, &[])
+    }
+}

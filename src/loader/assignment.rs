@@ -1,0 +1,23 @@
+//! Partitions that a model or its user has decided on.
+
+use crate::options::DeviceKind;
+
+/// Which nodes run together, and where.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Assignment {
+    pub partitions: Vec<AssignedPartition>,
+    /// A model's own list may name nodes that loading has folded away, and leaves out those that loading adds.
+    pub is_from_model: bool,
+}
+
+/// One partition of an [`Assignment`].
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AssignedPartition {
+    pub name: String,
+    /// By default, the preferred kind.
+    pub kind: Option<DeviceKind>,
+    /// The logical devices that each get a copy. By default, the one with the partition's own number.
+    pub devices: Vec<usize>,
+    /// The names of nodes of the model. The one partition that lists none takes all the rest.
+    pub nodes: Vec<String>,
+}

@@ -1,0 +1,113 @@
+//! Where a loaded model's nodes run, for people and tests.
+
+use std::fmt::{self, Write};
+use std::sync::Arc;
+
+use super::{Part, Wire};
+use crate::ir::ops::Placeholder;
+use crate::options::DeviceKind;
+
+/// A partition lists at most this many nodes in a drawing.
+const DRAWN_NODES: usize = 12;
+
+/// The partitions of a model, each after those that it waits for. It prints as a table.
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    pub partitions: Vec<PartitionInfo>,
+}
+
+/// One partition.
+#[derive(Clone, Debug)]
+pub struct PartitionInfo {
+    pub name: String,
+    pub kind: DeviceKind,
+    /// The names of the devices that each hold a copy.
+    pub devices: Vec<String>,
+    pub weight_bytes: u64,
+    /// As they were before the device's optimizer fused them.
+    pub nodes: Vec<PlacedNode>,
+    /// The names of the deferred weights that it holds.
+    pub deferred_weights: Vec<String>,
+    /// The positions of the partitions that must finish first.
+    pub waits_for: Vec<usize>,
+    /// The source and type of each value that it receives.
+    pub inputs: Vec<(Wire, String)>,
+}
+
+/// One core operator.
+#[derive(Clone, Debug)]
+pub struct PlacedNode {
+    pub operator: String,
+    /// The node of the user's model, as in `Conv "stem"`.
+    pub origin: Arc<str>,
+}
+
+impl PartitionInfo {
+    pub fn new(part: &Part, devices: Vec<String>) -> Self {
+        let graph = &part.graph;
+        let work = graph.nodes().iter().filter(|node| node.op::<Placeholder>().is_none());
+        let types = graph.inputs().iter().map(|&input| graph.ty(input).to_string());
+        Self {
+            name: part.place.name.clone(),
+            kind: part.place.kind,
+            devices,
+            weight_bytes: part.weight_bytes,
+            nodes: work.map(|node| PlacedNode { operator: node.op.name(), origin: node.origin.clone() }).collect(),
+            deferred_weights: graph.placeholders().map(|placeholder| placeholder.name.clone()).collect(),
+            waits_for: part.waits_for.clone(),
+            inputs: part.inputs.iter().copied().zip(types).collect(),
+        }
+    }
+
+    /// The nodes of the user's model, without repeats in a row.
+    pub fn origins(&self) -> impl Iterator<Item = &str> {
+        self.nodes.chunk_by(|a, b| a.origin == b.origin).map(|nodes| &*nodes[0].origin)
+    }
+
+    /// One line with its name, devices and size.
+    pub fn heading(&self) -> String {
+        let Self { name, devices, weight_bytes, nodes, .. } = self;
+        format!("partition {name:?} on {}: {} nodes, {weight_bytes} bytes of weights", devices.join(", "), nodes.len())
+    }
+}
+
+impl Layout {
+    /// The partitions and the values between them, in Graphviz's language.
+    pub fn to_dot(&self) -> String {
+        let mut dot = "digraph partitions {\n  node [shape=box];\n".to_owned();
+        for (index, partition) in self.partitions.iter().enumerate() {
+            let mut origins = partition.origins();
+            let mut lines = vec![partition.heading()];
+            lines.extend(origins.by_ref().take(DRAWN_NODES).map(str::to_owned));
+            lines.extend(Some(origins.count()).filter(|&more| more > 0).map(|more| format!("and {more} more")));
+            let _ = writeln!(dot, "  p{index} [label={}];", label(&lines));
+            for &earlier in &partition.waits_for {
+                let comes_from = |wire: &Wire| matches!(wire, Wire::Result { part, .. } if *part == earlier);
+                let values = partition.inputs.iter().filter(|(wire, _)| comes_from(wire));
+                let types: Vec<String> = values.map(|(_, ty)| ty.clone()).collect();
+                let _ = writeln!(dot, "  p{earlier} -> p{index} [label={}];", label(&types));
+            }
+        }
+        dot + "}\n"
+    }
+}
+
+/// A quoted label of left-aligned lines, in which names stay text.
+fn label(lines: &[String]) -> String {
+    let plain = |line: &String| line.replace(char::is_control, " ").replace('&', "&amp;");
+    let lines = lines.iter().map(|line| plain(line).replace('\\', "\\\\").replace('"', "\\\"") + "\\l");
+    format!("\"{}\"", lines.collect::<String>())
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for partition in &self.partitions {
+            writeln!(f, "{}", partition.heading())?;
+            for &earlier in &partition.waits_for {
+                writeln!(f, "  after {:?}", self.partitions[earlier].name)?;
+            }
+            partition.origins().try_for_each(|origin| writeln!(f, "  {}", origin.replace(char::is_control, " ")))?;
+        }
+        Ok(())
+    }
+}

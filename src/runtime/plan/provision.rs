@@ -1,0 +1,166 @@
+//! Maps partitions to real devices, reserves their memory and compiles them.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use super::{Plan, Replica, Stage};
+use crate::backend::Executable;
+use crate::error;
+use crate::error::{Context, Result};
+use crate::ir::{Graph, Signature};
+use crate::options::DeviceKind;
+use crate::partition::{Layout, Part, PartitionInfo, Partitioned, Wire};
+use crate::runtime::Device;
+use crate::runtime::device::Reservation;
+
+/// A plan whose memory is reserved, and whose partitions are compiled one by one. Dropping it frees all of that.
+pub(in crate::runtime) struct Provisioner {
+    plan: Plan,
+    /// By stage.
+    memory: Vec<Vec<Reservation>>,
+}
+
+/// For each logical device, the real ones that hold its copies.
+type Mapping<'a> = HashMap<(DeviceKind, usize), Vec<&'a Arc<Device>>>;
+
+impl Provisioner {
+    /// Also gives the graph of each partition, for [`Self::compile`].
+    pub fn new(
+        signature: Signature,
+        partitioned: Partitioned,
+        devices: &[Arc<Device>],
+        saturate: bool,
+    ) -> Result<(Self, Vec<Graph>)> {
+        let is_uncut = partitioned.is_uncut(signature.inputs.len());
+        let Partitioned { parts, outputs, requirements } = partitioned;
+        let mapping = map_devices(&parts, devices, saturate)?;
+        let (mut memory, mut layout) = (Vec::new(), Layout::default());
+        for part in &parts {
+            let mut own: Vec<_> = part.place.devices.iter().flat_map(|&at| &mapping[&(part.place.kind, at)]).collect();
+            own.sort_by_key(|device| device.id());
+            own.dedup_by_key(|device| device.id());
+            let reserved = own.iter().map(|device| device.reserve(part.weight_bytes)).collect::<Result<Vec<_>>>();
+            memory.push(reserved.within(|| format!("partition {:?}", part.place.name))?);
+            layout
+                .partitions
+                .push(PartitionInfo::new(part, own.iter().map(|device| device.name().to_string()).collect()));
+        }
+
+        let gpu = devices.iter().find(|device| !device.kind().is_host()).cloned();
+        let has_gpu =
+            |own: &Vec<Reservation>| own.iter().any(|own| Some(own.device().id()) == gpu.as_ref().map(|gpu| gpu.id()));
+        let plan = Plan {
+            is_direct: is_uncut && (gpu.is_none() || memory.iter().all(has_gpu)),
+            stages: stages(&parts, &outputs),
+            waves: waves(&parts),
+            input_requirements: requirements,
+            idle_results: Default::default(),
+            _memory: Vec::new(),
+            signature,
+            layout,
+            outputs,
+            gpu,
+        };
+        Ok((Self { plan, memory }, parts.into_iter().map(|part| part.graph).collect()))
+    }
+
+    /// Compiles one partition, whose weights are all there. The host's devices of one kind share the result.
+    pub fn compile(&mut self, stage: usize, graph: Graph) -> Result<()> {
+        let (replicas, copies) = (&mut self.plan.stages[stage].replicas, self.memory[stage].len());
+        let is_shared = self.plan.layout.partitions[stage].kind.is_host();
+        // The last copy is the graph itself, so that a backend can drop weights as it goes.
+        let mut graphs = std::iter::repeat_n(graph, if is_shared { 1 } else { copies });
+        for reservation in &mut self.memory[stage] {
+            let device = Arc::clone(reservation.device());
+            let executable: Arc<dyn Executable> = match graphs.next() {
+                Some(graph) => device.backend().compile(graph)?.into(),
+                None => Arc::clone(&replicas[0].executable),
+            };
+            replicas.push(Replica { device, executable, unfinished: AtomicUsize::new(0) });
+        }
+        Ok(())
+    }
+
+    /// For when all partitions are compiled.
+    pub fn finish(self) -> Plan {
+        let mut memory = Vec::new();
+        for (stage, reservations) in self.plan.stages.iter().zip(self.memory) {
+            for mut reservation in reservations {
+                reservation.settle(stage.replicas[0].executable.weight_bytes() as u64);
+                memory.push(reservation);
+            }
+        }
+        log::debug!("loaded:\n{}", self.plan.layout);
+        Plan { _memory: memory, ..self.plan }
+    }
+}
+
+/// Deals the logical devices out, largest first, each to the emptiest real one that has had the fewest so far. With
+/// `saturate`, the same is done again while each can have a real device of its own.
+fn map_devices<'a>(parts: &[Part], devices: &'a [Arc<Device>], saturate: bool) -> Result<Mapping<'a>> {
+    let mut needs: BTreeMap<DeviceKind, BTreeMap<usize, u64>> = BTreeMap::new();
+    for part in parts {
+        for &logical in &part.place.devices {
+            let bytes = needs.entry(part.place.kind).or_default().entry(logical).or_default();
+            *bytes = bytes.saturating_add(part.weight_bytes);
+        }
+    }
+    let mut mapping = Mapping::new();
+    for (kind, needs) in needs {
+        let mut needs: Vec<(usize, u64)> = needs.into_iter().collect();
+        needs.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        // Each with the number of logical devices that it has been dealt, and its free bytes.
+        let own = devices.iter().filter(|device| device.kind() == kind);
+        let mut real: Vec<_> = own.map(|device| (device, 0, device.available())).collect();
+        for &(logical, bytes) in &needs {
+            let best = real.iter_mut().min_by_key(|(_, dealt, free)| (*free < bytes, *dealt, Reverse(*free)));
+            let (device, dealt, free) = best.ok_or_else(|| error!(DeviceUnavailable, "found no {kind} device"))?;
+            (*dealt, *free) = (*dealt + 1, free.saturating_sub(bytes));
+            mapping.insert((kind, logical), vec![*device]);
+        }
+        real.retain(|&(_, dealt, _)| saturate && dealt == 0);
+        real.sort_by_key(|&(.., free)| Reverse(free));
+        for spare in real.chunks_exact(needs.len()) {
+            if spare.iter().zip(&needs).all(|((.., free), (_, bytes))| free >= bytes) {
+                for (&(device, ..), &(logical, _)) in spare.iter().zip(&needs) {
+                    mapping.entry((kind, logical)).or_default().push(device);
+                }
+            }
+        }
+    }
+    Ok(mapping)
+}
+
+fn stages(parts: &[Part], outputs: &[Wire]) -> Vec<Stage> {
+    let mut reads: HashMap<Wire, usize> = HashMap::new();
+    for wire in parts.iter().flat_map(|part| &part.inputs).chain(outputs) {
+        *reads.entry(*wire).or_default() += 1;
+    }
+    let positions: HashMap<Wire, usize> =
+        outputs.iter().copied().zip(0..).filter(|(wire, _)| reads[wire] == 1).collect();
+    let stage = |(part, Part { graph, inputs, .. }): (usize, &Part)| {
+        let result =
+            |(output, &value)| (graph.ty(value).clone(), positions.get(&Wire::Result { part, output }).copied());
+        Stage {
+            replicas: Vec::new(),
+            turn: AtomicUsize::new(0),
+            inputs: inputs.clone(),
+            results: graph.outputs().iter().enumerate().map(result).collect(),
+            binds: graph.nodes().iter().flat_map(|node| node.op.binds()).copied().collect(),
+        }
+    };
+    parts.iter().enumerate().map(stage).collect()
+}
+
+fn waves(parts: &[Part]) -> Vec<Vec<usize>> {
+    let (mut waves, mut depths) = (Vec::<Vec<usize>>::new(), Vec::new());
+    for (index, part) in parts.iter().enumerate() {
+        let depth = part.waits_for.iter().map(|&earlier| depths[earlier] + 1).max().unwrap_or(0);
+        depths.push(depth);
+        waves.resize(waves.len().max(depth + 1), Vec::new());
+        waves[depth].push(index);
+    }
+    waves
+}
