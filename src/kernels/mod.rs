@@ -37,4 +37,5 @@ pub mod top_k;
 pub mod walk;
 
 /// The bytes of plain copying that are worth a task, about a microsecond. Costlier kernels scale it down.
-const GRAIN_BYTES: usize = 64 << 10;
+/// Tests use a small one, so that their small cases are split in the same ways as large ones.
+const GRAIN_BYTES: usize = if cfg!(test) { 1 << 9 } else { 64 << 10 };

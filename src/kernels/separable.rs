@@ -19,7 +19,7 @@ use crate::simd::{self, Level};
 /// With fewer output rows than this for each thread, threads divide the channels.
 const FEWEST_ROWS: usize = 5;
 /// The multiply-adds that are worth a task.
-const GRAIN: usize = 1 << 18;
+const GRAIN: usize = 4 * GRAIN_BYTES;
 
 /// One convolution's parameters, with weights as models store them: `[outputs, inputs, height, width]`.
 #[derive(Clone, Copy)]
@@ -223,6 +223,37 @@ impl Job<'_> {
                     residual.map_or(Addend::None, |all| Addend::Values(&all[index * band_rows * output_row..]));
                 project.run(filtered, addend, out);
             }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::testing::{Guarded, slide, sweep};
+
+    /// The binding's test checks whole images against the reference.
+    #[test]
+    fn thin_bands_give_what_one_band_gives() {
+        sweep(12, |random| {
+            let (slides, [inputs, wide, outputs]) = ([slide(random, 30), slide(random, 4)], [3, 17, 5]);
+            let kernel = slides.map(|slide| slide.kernel);
+            let weights = [inputs, kernel[0] * kernel[1], outputs].map(|len| random.floats(wide * len, 0.5));
+            let [expand, depthwise, project] = weights.each_ref().map(|values| Layer {
+                weights: bytemuck::cast_slice(values),
+                bias: None,
+                activation: Activation::Relu,
+            });
+            let layers =
+                Layers { expand: Some(expand), depthwise, project: Some(project), kernel, inputs, wide, outputs };
+            let mut block = Separable::new(&layers, None).unwrap();
+            let input = random.floats(2 * slides[0].input * slides[1].input * inputs, 1.0);
+            let residual = random.floats(2 * slides[0].output * slides[1].output * outputs, 1.0);
+            let (mut whole, mut banded) = (vec![0.0; residual.len()], Guarded::new(residual.len()));
+            block.run(&slides, &input, Some(&residual), &mut whole);
+            block.band_bytes = 0;
+            block.run(&slides, &input, Some(&residual), banded.slice());
+            banded.assert_close(whole.into_iter().map(f64::from), 1e-5, &slides);
         });
     }
 }

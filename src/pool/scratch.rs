@@ -66,6 +66,8 @@ impl Loan {
         let buffer = self.shelved.as_deref_mut().unwrap_or(&mut self.spare);
         let needed = len.saturating_add(LINE_BYTES);
         if buffer.len() < needed {
+            // Some slack spares a decoder, whose needs grow with every token, a new buffer each time.
+            let needed = needed.max(buffer.len() + buffer.len() / 4);
             *buffer = Vec::new();
             assert!(buffer.try_reserve_exact(needed).is_ok(), "out of memory for {len} bytes of scratch space");
             buffer.resize(needed, 0);

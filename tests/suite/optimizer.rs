@@ -4,8 +4,8 @@ use std::f64::consts::{PI, SQRT_2};
 
 use onnxifi::backend::interpreter;
 use onnxifi::error::Result;
-use onnxifi::ir::ops::{Binary, Pool, PoolKind, Reduction, Unary, Window};
-use onnxifi::ir::{Graph, ValueId};
+use onnxifi::ir::ops::{Binary, LayerNorm, Pool, PoolKind, Reduction, Unary, Window};
+use onnxifi::ir::{Builder, Graph, ValueId};
 use onnxifi::tensor::{DType, Dim, Tensor, TensorType};
 use onnxifi::{opt, plan};
 
@@ -213,4 +213,82 @@ fn half_floats_are_widened_once() {
         Ok(vec![s.b.unary(Unary::Tanh, y)?])
     };
     assert_eq!(steps(half), "Cast MatMul Cast");
+}
+
+#[test]
+fn depthwise_convolutions_join_their_pointwise_neighbours() {
+    let block = |first_kernel: usize, shows_wide: bool| {
+        steps(|s| {
+            let x = image(s);
+            let [expand, filter, project] =
+                [[8, 4, first_kernel, 1], [8, 1, 3, 3], [4, 8, 1, 1]].map(|shape| s.weights(&shape));
+            let wide = s.conv(x, expand, Window::plain(&[first_kernel, 1]), 1)?;
+            let filtered = s.conv(wide, filter, Window::plain(&[3, 3]), 8)?;
+            let result = s.conv(filtered, project, Window::plain(&[1, 1]), 1)?;
+            Ok(if shows_wide { vec![result, filtered] } else { vec![result] })
+        })
+        .replace("Transpose", "")
+    };
+    assert_eq!(block(1, false).trim(), "SeparableConv");
+    assert_eq!(block(2, false).trim(), "Conv SeparableConv");
+    assert_eq!(block(1, true).split_whitespace().collect::<Vec<_>>(), ["SeparableConv", "Conv"]);
+}
+
+/// [`steps`] for one input of a fixed shape.
+fn on_input(shape: [usize; 4], build: impl FnOnce(&mut Builder, ValueId) -> Result<ValueId>) -> String {
+    steps(|s| {
+        let x = s.input(shape.map(Dim::from));
+        Ok(vec![build(&mut s.b, x)?])
+    })
+}
+
+#[test]
+fn group_norms_keep_channels_last() {
+    let norm = |groups: usize, centered| {
+        on_input([2, 3, 5, 6], |b, x| {
+            let x = b.channels_first(x)?;
+            let (dims, ones) = (b.dims(x).to_vec(), b.constant(Tensor::from_slice(&[groups, 1], &vec![1f32; groups])?));
+            let lines = b.reshape(x, &[2.into(), groups.into(), (90 / groups).into()])?;
+            let normalized = b.normalize(lines, 2, LayerNorm { epsilon: 0.01, centered })?;
+            let scaled = b.mul(normalized, ones)?;
+            let image = b.reshape(scaled, &dims)?;
+            let image = b.unary(Unary::Relu, image)?;
+            b.channels_last(image)
+        })
+    };
+    assert_eq!(norm(6, true), "GroupMoments Sub+Mul+Relu");
+    assert_eq!(norm(2, true), "GroupMoments Sub+Mul+Relu");
+    assert!(norm(5, true).contains("LayerNorm"), "these groups cut through channels");
+    assert!(norm(2, false).contains("LayerNorm"));
+}
+
+#[test]
+fn a_spelled_out_instance_norm_is_recognized() {
+    let norm = |axes: &[usize]| {
+        on_input([2, 3, 5, 6], |b, x| {
+            let mean = b.reduce(Reduction::Mean, x, axes)?;
+            let distances = b.sub(x, mean)?;
+            let squares = b.mul(distances, distances)?;
+            let variance = b.reduce(Reduction::Mean, squares, axes)?;
+            let padded = b.with_scalar(Binary::Add, variance, 0.01)?;
+            let deviation = b.unary(Unary::Sqrt, padded)?;
+            b.div(distances, deviation)
+        })
+    };
+    assert_eq!(norm(&[1, 2]), "GroupMoments Sub+Mul");
+    assert!(norm(&[1]).contains("ReduceMean"));
+}
+
+#[test]
+fn wide_planes_are_pooled_where_they_lie() {
+    let pool = |width| {
+        on_input([2, 3, 4, width], |b, x| {
+            let x = b.channels_last(x)?;
+            let pooled =
+                b.apply(Pool { kind: PoolKind::Max, window: Window::plain(&[2, 3]), ceil_mode: false }, &[x])?;
+            b.channels_first(pooled)
+        })
+    };
+    assert_eq!(pool(40), "MaxPool");
+    assert_eq!(pool(5), "Transpose MaxPool Transpose");
 }

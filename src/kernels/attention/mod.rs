@@ -13,7 +13,7 @@ use crate::pool::{self, SharedOutput};
 use crate::simd;
 
 /// The multiply-adds that are worth a task.
-const GRAIN: usize = 1 << 16;
+const GRAIN: usize = super::GRAIN_BYTES;
 const KEYS_AHEAD: usize = 16;
 
 /// The distances between batches, heads and rows of an operand whose rows are contiguous.
