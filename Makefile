@@ -24,7 +24,7 @@ OWN_ENV := $(and $(ENV),$(wildcard $(ENV)/bin/python),$(ENV))
 environment = $(if $(OWN_ENV),,build/venv-$(1)/installed)
 bin = $(or $(OWN_ENV),build/venv-$(1))/bin
 
-.PHONY: demo build python test test-rust test-c test-python test-wheel conformance bench lint
+.PHONY: demo build python test test-rust test-c test-python test-wheel conformance bench gpu-bundle lint
 # The steps already use every core, and they share one target directory.
 .NOTPARALLEL:
 
@@ -67,6 +67,11 @@ conformance: python $(call environment,test)
 
 bench: python $(call environment,bench)
 	@$(call bin,bench)/python -m benches $(ARGS)
+
+# The device tests and the GPU benchmark, ready for a machine with no Rust and no network.
+gpu-bundle: python
+	$(MAKE) -C ffi-tests LIBDIR=$(OUT) $(OUT)/ffi-tests/contract
+	tests/gpu/bundle.sh $(OUT) build/gpu-bundle
 
 lint: $(call environment,lint)
 	cargo fmt --all --check

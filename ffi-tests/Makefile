@@ -14,8 +14,8 @@ PROGRAMS := $(BUILD)/contract $(BUILD)/unload $(BUILD)/header
 test: $(PROGRAMS)
 	@ONNXIFI_LIBRARY=$(abspath $(LIBDIR))/libonnxifi.so TESTS='$(TESTS)' ./run.sh $(PROGRAMS)
 
-$(BUILD)/contract: $(call objects,$(wildcard contract/*.c) support/host.c) $(SUPPORT)
-	$(COMPILE) $^ -o $@ $(LINK)
+$(BUILD)/contract: $(call objects,$(wildcard contract/*.c) support/host.c support/gpu.c) $(SUPPORT)
+	$(COMPILE) $^ -o $@ $(LINK) -ldl
 
 # Not linked against the library, so that its dlclose gives up the only reference.
 $(BUILD)/unload: $(call objects,unload.c) $(SUPPORT)

@@ -384,8 +384,8 @@ typedef uint64_t onnxBitfield;
 extern "C" {
 #endif // __cplusplus
 
-// Lists the backend IDs: first the one for the Caffe2 host, then the one for standard ONNX. A two-call query.
-// Each ID stored is a reference of its own, to be released once.
+// Lists the backend IDs: first the one for the Caffe2 host, then the one for standard ONNX, then one for each GPU.
+// A two-call query. Each ID stored is a reference of its own, to be released once.
 ONNXIFI_PUBLIC onnxStatus onnxGetBackendIDs(onnxBackendID *backendIDs, size_t *numBackends);
 
 // Gives back one reference to an ID. Backends made from it keep working.

@@ -5,7 +5,7 @@
 >>> (logits,) = session.run(None, {"image": image})
 """
 
-from ._native import __version__
+from ._native import DeviceArray, __version__
 from .errors import (
     BusyError,
     DeviceUnavailableError,
@@ -34,6 +34,7 @@ from .session import InferenceSession
 
 __all__ = [
     "BusyError",
+    "DeviceArray",
     "DeviceUnavailableError",
     "Error",
     "ExecutionMode",

@@ -1,6 +1,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 _Port: TypeAlias = tuple[str, list[str], str, list[int | str | None] | None]
 _Step: TypeAlias = tuple[str, str, float, float, int, str]
 _Partition: TypeAlias = tuple[str, str, list[str], int, list[tuple[str, str]], list[str], list[int]]
@@ -8,6 +11,24 @@ _Partition: TypeAlias = tuple[str, str, list[str], int, list[tuple[str, str]], l
 __version__: str
 
 def has_device(kind: str) -> bool: ...
+def add_library_folder(folder: str) -> None: ...
+
+class DeviceArray:
+    def __new__(cls, array: NDArray[Any], backend: str = "CUDA", device_id: int = 0) -> DeviceArray: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def numpy(self) -> NDArray[Any]: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: object = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object: ...
 
 class NativeSession:
     def run(

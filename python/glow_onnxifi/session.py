@@ -15,7 +15,7 @@ from .layout import Layout, Partition
 from .metadata import ModelMetadata, NodeArg, node_arg
 from .options import EXTERNAL_DATA_ENTRY, SessionOptions
 from .profile import Profile, RecordedRun, Step, write_trace
-from .providers import CPU, SUFFIX, Provider, choose_kind
+from .providers import CPU, SUFFIX, Provider, choose_device
 
 Model = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -92,7 +92,7 @@ class InferenceSession(NativeSession):
         self, providers: Sequence[Provider] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
         """Accepts only a list that leads to the device in use."""
-        if providers and choose_kind(providers, provider_options) != self.options["backend"]:
+        if providers and not choose_device(providers, provider_options).items() <= self.options.items():
             raise UnsupportedError("a session cannot change its device; pass the providers to InferenceSession")
 
     def get_session_options(self) -> SessionOptions:
@@ -153,5 +153,5 @@ def implied_options(
     if session_options.intra_op_num_threads:
         options["num_threads"] = session_options.intra_op_num_threads
     if providers:
-        options["backend"] = choose_kind(providers, provider_options)
+        options |= choose_device(providers, provider_options)
     return options

@@ -1,6 +1,8 @@
 //! `glow_onnxifi._native`: the part of a call that must be quick. Everything else is Python.
 
 mod arrays;
+mod device_array;
+mod dlpack;
 mod errors;
 mod ports;
 mod session;
@@ -17,9 +19,17 @@ fn has_device(kind: &str) -> bool {
     found.is_some_and(|backend| Device::discover(&Options { backend, ..Options::default() }).is_ok())
 }
 
+/// Names a folder that may hold NVIDIA's wheels.
+#[pyfunction]
+fn add_library_folder(folder: std::path::PathBuf) {
+    onnxifi::backend::gpu::driver::add_library_folder(&folder);
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<device_array::DeviceArray>()?;
+    module.add_function(wrap_pyfunction!(add_library_folder, module)?)?;
     module.add_class::<session::NativeSession>()?;
     module.add_function(wrap_pyfunction!(has_device, module)?)
 }

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+use onnxifi::ir::Port;
 use onnxifi::loader::LoadOptions;
 use onnxifi::options::TABLE;
 use onnxifi::runtime::ModelSource;
@@ -14,6 +15,7 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyMapping, PyString, PyTuple};
 use smallvec::SmallVec;
 
 use crate::arrays::NewArray;
+use crate::device_array::Placement;
 use crate::errors::Result;
 use crate::ports::{self, Description};
 use crate::values::{Held, has_same_bytes, to_maps, to_python};
@@ -35,6 +37,8 @@ pub struct NativeSession {
 
 struct Loaded {
     session: Session,
+    /// For a session on a GPU.
+    placement: Option<Arc<Placement>>,
     input_names: Vec<Py<PyString>>,
     /// Whether a run can write all outputs straight into NumPy arrays, given their shapes.
     has_plain_outputs: bool,
@@ -68,7 +72,9 @@ impl NativeSession {
             let path: PathBuf = model.extract()?;
             py.detach(|| Session::from_path(path, &options))?
         };
-        self.loaded.set(Loaded::new(py, session)).map_err(|_| error!(InvalidOption, "a session loads only once"))?;
+        self.loaded
+            .set(Loaded::new(py, session, Placement::of(&options)?))
+            .map_err(|_| error!(InvalidOption, "a session loads only once"))?;
         Ok(TABLE.iter().filter_map(|entry| Some((entry.keyword, options.get(entry.keyword).ok()?))).collect())
     }
 
@@ -97,13 +103,15 @@ impl NativeSession {
     ) -> Result<(Bound<'py, PyList>, Vec<Step>)> {
         let (py, loaded) = (input_feed.py(), self.loaded()?);
         let selection = loaded.select(&output_names.unwrap_or_default())?;
-        let (values, times) =
-            loaded.with_inputs(input_feed, |inputs| Ok(py.detach(|| loaded.session.run_profiled(inputs))?))?;
+        let (outputs, times) = loaded.with_inputs(input_feed, |inputs| {
+            let (values, times) = py.detach(|| loaded.session.run_profiled(inputs))?;
+            Ok((loaded.results(py, inputs, &values)?, times))
+        })?;
         let steps = times.iter().map(|time| {
             let (start, duration) = ((time.start - times[0].start).as_secs_f64(), time.duration.as_secs_f64());
             (time.name.to_string(), time.origin.to_string(), start, duration, time.work, time.device.to_string())
         });
-        Ok((loaded.selected(py, all_to_python(py, &values)?, &selection)?, steps.collect()))
+        Ok((loaded.selected(py, outputs, &selection)?, steps.collect()))
     }
 
     /// The inputs and the outputs.
@@ -156,7 +164,7 @@ impl NativeSession {
 }
 
 impl Loaded {
-    fn new(py: Python<'_>, session: Session) -> Self {
+    fn new(py: Python<'_>, session: Session, placement: Option<Arc<Placement>>) -> Self {
         let outputs = || session.outputs().iter().map(|port| port.ty.tensor());
         Self {
             input_names: session.inputs().iter().map(|port| PyString::intern(py, &port.name).unbind()).collect(),
@@ -164,6 +172,7 @@ impl Loaded {
             has_fixed_outputs: outputs().all(|ty| ty.is_ok_and(|ty| ty.fixed_shape().is_some())),
             output_shapes: OnceLock::new(),
             session,
+            placement,
         }
     }
 
@@ -235,6 +244,9 @@ impl Loaded {
     }
 
     fn run<'py>(&self, py: Python<'py>, inputs: &[Input<'_>]) -> Result<PerPort<Object<'py>>> {
+        if let Some(placement) = self.placement_for(inputs) {
+            return self.run_on_device(py, inputs, placement);
+        }
         if let Some(shapes) = self.output_shapes.get() {
             return self.run_into_arrays(py, inputs, shapes);
         }
@@ -244,8 +256,43 @@ impl Loaded {
                 self.run_into_arrays(py, inputs, self.output_shapes.get_or_init(|| shapes))
             }
             Some(shapes) => self.run_into_arrays(py, inputs, &shapes),
-            None => all_to_python(py, &py.detach(|| self.session.run_values(inputs))?),
+            None => self.results(py, inputs, &py.detach(|| self.session.run_values(inputs))?),
         }
+    }
+
+    /// Where the results stay, which is on the GPU if any input is there.
+    fn placement_for(&self, inputs: &[Input<'_>]) -> Option<&Arc<Placement>> {
+        self.placement.as_ref().filter(|_| inputs.iter().any(|input| matches!(input, Input::Device(_))))
+    }
+
+    fn run_on_device<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: &[Input<'_>],
+        placement: &Arc<Placement>,
+    ) -> Result<PerPort<Object<'py>>> {
+        let is_plain = self.has_plain_outputs && self.session.outputs().iter().all(|port| port.map_keys.is_none());
+        let shapes = if is_plain { self.session.output_shapes(inputs)? } else { None };
+        let Some(shapes) = shapes else {
+            return self.results(py, inputs, &py.detach(|| self.session.run_values(inputs))?);
+        };
+        let allocate = |(port, shape): (&Port, &Shape)| placement.allocate(port.ty.dtype(), shape);
+        let arrays = self.session.outputs().iter().zip(&shapes).map(allocate).collect::<Result<Vec<_>>>()?;
+        let mut outputs: Vec<_> = arrays.iter().map(|array| Output::Device(array.tensor())).collect();
+        py.detach(|| self.session.run_into(inputs, &mut outputs))?;
+        arrays.into_iter().map(|array| Ok(Bound::new(py, array)?.into_any())).collect()
+    }
+
+    /// Results that the library allocated on the host, in the memory where a caller with these inputs expects them.
+    fn results<'py>(&self, py: Python<'py>, inputs: &[Input<'_>], values: &[Value]) -> Result<PerPort<Object<'py>>> {
+        let placement = self.placement_for(inputs);
+        let result = |(value, port): (&Value, &Port)| match (value, placement) {
+            (Value::Tensor(tensor), Some(placement)) if has_same_bytes(tensor.dtype()) && port.map_keys.is_none() => {
+                Ok(Bound::new(py, placement.upload(tensor.view()?)?)?.into_any())
+            }
+            _ => to_python(py, value),
+        };
+        values.iter().zip(self.session.outputs()).map(result).collect()
     }
 
     fn run_into_arrays<'py>(
@@ -266,8 +313,4 @@ impl Loaded {
         drop(outputs);
         Ok(arrays.into_iter().map(NewArray::finish).collect())
     }
-}
-
-fn all_to_python<'py>(py: Python<'py>, values: &[Value]) -> Result<PerPort<Object<'py>>> {
-    values.iter().map(|value| to_python(py, value)).collect()
 }

@@ -8,12 +8,14 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyList, PyTuple};
 
 use crate::arrays::{Array, NewArray, conversions};
+use crate::dlpack::Imported;
 use crate::errors::{Failure, Result};
 
 /// An input, for the time of a run.
 pub enum Held<'py> {
     Array(Array<'py>),
     Copied(Value),
+    OnDevice(Box<Imported<'py>>),
 }
 
 /// Whether the library and NumPy hold this type's elements in the same bytes. Integers narrower than a byte differ
@@ -41,7 +43,7 @@ impl<'py> Held<'py> {
         }
     }
 
-    fn tensor(value: &Bound<'py, PyAny>, dtype: DType) -> Result<Self> {
+    pub fn tensor(value: &Bound<'py, PyAny>, dtype: DType) -> Result<Self> {
         if dtype == DType::String {
             let (shape, strings): (Vec<usize>, _) = convert("strings", value, dtype)?.extract()?;
             return Ok(Self::Copied(Tensor::from_strings(&shape, strings)?.into()));
@@ -49,6 +51,9 @@ impl<'py> Held<'py> {
         let array = match Array::of(value, dtype)? {
             Some(array) => array,
             None => {
+                if let Some(imported) = Imported::of(value, dtype)? {
+                    return Ok(Self::OnDevice(Box::new(imported)));
+                }
                 let dense = convert("dense", value, dtype)?;
                 let Some(array) = Array::of(&dense, dtype)? else {
                     let found = dense.cast::<PyUntypedArray>().map_err(PyErr::from)?.dtype();
@@ -65,10 +70,15 @@ impl<'py> Held<'py> {
         Ok(Self::Copied(Tensor::from_ints(dtype, view.shape(), &widened)?.into()))
     }
 
+    pub fn is_on_device(&self) -> bool {
+        matches!(self, Self::OnDevice(_))
+    }
+
     pub fn input(&self) -> Result<Input<'_>> {
         Ok(match self {
             Self::Array(array) => Input::Borrowed(array.view()?),
             Self::Copied(value) => Input::Owned(value.clone()),
+            Self::OnDevice(imported) => Input::Device(imported.tensor()),
         })
     }
 }

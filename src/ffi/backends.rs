@@ -7,11 +7,11 @@ use super::boundary::{boundary, query};
 use super::extensions::extension_list;
 use super::pointers::{answer, model, preset, property_words, required};
 use crate::onnxifi::abi::*;
-use crate::onnxifi::{Outcome, failure};
-use crate::options::LevelFilter;
+use crate::onnxifi::{Outcome, device_interop, failure};
+use crate::options::{DeviceKind, HostHandle, LevelFilter};
 
-/// Lists the backend IDs: first the one for the Caffe2 host, then the one for standard ONNX. A two-call query.
-/// Each ID stored is a reference of its own, to be released once.
+/// Lists the backend IDs: first the one for the Caffe2 host, then the one for standard ONNX, then one for each GPU.
+/// A two-call query. Each ID stored is a reference of its own, to be released once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn onnxGetBackendIDs(
     backendIDs: *mut onnxBackendID,
@@ -74,19 +74,22 @@ pub unsafe extern "C" fn onnxInitBackend(
         let id = manager.id(backendID.into())?;
         let backend = required(backend, "backend")?;
         // SAFETY: the host's promise.
-        let log_level = backend_properties(unsafe { property_words(auxPropertiesList) })?;
-        *backend = manager.create_backend(id, log_level)?.into();
+        let (log_level, host_handle) = backend_properties(id.kind, unsafe { property_words(auxPropertiesList) })?;
+        *backend = manager.create_backend(id, log_level, host_handle)?.into();
         Ok(())
     })
 }
 
-/// Checks the properties and returns the log level that they ask for.
-fn backend_properties(mut next_word: impl FnMut() -> u64) -> Outcome<LevelFilter> {
+/// Checks the properties and returns the log level that they ask for, and the host's stream or context.
+fn backend_properties(
+    kind: DeviceKind,
+    mut next_word: impl FnMut() -> u64,
+) -> Outcome<(LevelFilter, Option<HostHandle>)> {
     let invalid = |what, value| failure!(ONNXIFI_STATUS_INVALID_PROPERTY, "{value} is not {what}");
-    let mut log_level = LevelFilter::Off;
+    let (mut log_level, mut host_handle) = (LevelFilter::Off, None);
     loop {
         match next_word() {
-            ONNXIFI_BACKEND_PROPERTY_NONE => return Ok(log_level),
+            ONNXIFI_BACKEND_PROPERTY_NONE => return Ok((log_level, host_handle)),
             // One way of compiling serves every target.
             ONNXIFI_BACKEND_PROPERTY_OPTIMIZATION => match next_word() {
                 ..=ONNXIFI_OPTIMIZATION_AOT => {}
@@ -99,6 +102,15 @@ fn backend_properties(mut next_word: impl FnMut() -> u64) -> Outcome<LevelFilter
                     ONNXIFI_LOG_LEVEL_WARNING => LevelFilter::Warn,
                     ONNXIFI_LOG_LEVEL_ERROR => LevelFilter::Error,
                     value => return Err(invalid("a log level", value)),
+                }
+            }
+            key if device_interop(kind).is_some_and(|(_, property)| key == property) => {
+                host_handle = match next_word() {
+                    0 if kind == DeviceKind::OpenCl => return Err(invalid("an OpenCL context", 0)),
+                    // CUDA's default stream, which runs follow anyway.
+                    0 => None,
+                    // SAFETY: the host's promise.
+                    handle => Some(unsafe { HostHandle::new(handle) }),
                 }
             }
             key => return Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_PROPERTY, "this backend has no property {key}")),

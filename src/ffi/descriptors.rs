@@ -5,6 +5,7 @@ use std::ptr;
 use super::pointers::{array, null_pointer, text};
 use crate::onnxifi::abi::*;
 use crate::onnxifi::{Descriptor, Failure, Handle, HostScaling, HostTensor, Layout, Outcome, descriptor_type, failure};
+use crate::tensor::DeviceMemory;
 
 /// Far above any real tensor's, and low enough that a garbage rank is refused before its shape is read.
 const MAX_RANK: u32 = 1024;
@@ -37,7 +38,7 @@ unsafe fn descriptor<'a>(pointer: *const onnxTensorDescriptorV1) -> Outcome<Desc
     let dtype = descriptor_type(raw.dataType).ok_or_else(|| {
         failure!(ONNXIFI_STATUS_INVALID_DATATYPE, "{name:?} has the unknown data type {}", raw.dataType)
     })?;
-    check_memory_type(raw.memoryType)?;
+    let device_memory = device_memory(raw.memoryType, raw.buffer)?;
     if raw.dimensions > MAX_RANK {
         let rank = raw.dimensions;
         return Err(failure!(ONNXIFI_STATUS_INVALID_SHAPE, "{name:?} has {rank} dimensions; the limit is {MAX_RANK}"));
@@ -47,8 +48,11 @@ unsafe fn descriptor<'a>(pointer: *const onnxTensorDescriptorV1) -> Outcome<Desc
     let layout = Layout::new(dtype, sizes).ok_or_else(|| {
         failure!(ONNXIFI_STATUS_INVALID_SHAPE, "{name:?} has the shape {sizes:?}, too large to address")
     })?;
-    // SAFETY: the host's promise. Bindings write to outputs only, and check that they overlap nothing in use.
-    let tensor = unsafe { HostTensor::new(layout, usize::try_from(raw.buffer).unwrap_or(0)) };
+    let tensor = match device_memory {
+        Some(memory) => HostTensor::in_device_memory(layout, memory),
+        // SAFETY: the host's promise. Bindings write to outputs only, and check that they overlap nothing in use.
+        None => unsafe { HostTensor::new(layout, usize::try_from(raw.buffer).unwrap_or(0)) },
+    };
     let (scales, zero_points) = (raw.scales.expose_provenance(), raw.biases.expose_provenance());
     // SAFETY: the host's promise. Those of an output are written, as the Caffe2 host expects.
     let scaling = unsafe { HostScaling::new(raw.quantizationParams, scales, zero_points) };
@@ -62,15 +66,15 @@ fn check_tag(found: i32, expected: i32) -> Outcome {
     Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_TAG, "expected the tag {expected:#x}, found {found:#x}"))
 }
 
-fn check_memory_type(memory_type: onnxEnum) -> Outcome {
+/// `None` for CPU memory.
+fn device_memory(memory_type: onnxEnum, buffer: u64) -> Outcome<Option<DeviceMemory>> {
     match memory_type {
-        ONNXIFI_MEMORY_TYPE_CPU => Ok(()),
-        ONNXIFI_MEMORY_TYPE_CUDA_BUFFER
-        | ONNXIFI_MEMORY_TYPE_OPENCL_BUFFER
-        | ONNXIFI_MEMORY_TYPE_OPENGLES_TEXTURE_2D
-        | ONNXIFI_MEMORY_TYPE_D3D_RESOURCE => Err(failure!(
+        ONNXIFI_MEMORY_TYPE_CPU => Ok(None),
+        ONNXIFI_MEMORY_TYPE_CUDA_BUFFER => Ok(Some(DeviceMemory::Cuda(buffer))),
+        ONNXIFI_MEMORY_TYPE_OPENCL_BUFFER => Ok(Some(DeviceMemory::OpenCl(buffer))),
+        ONNXIFI_MEMORY_TYPE_OPENGLES_TEXTURE_2D | ONNXIFI_MEMORY_TYPE_D3D_RESOURCE => Err(failure!(
             ONNXIFI_STATUS_UNSUPPORTED_MEMORY_TYPE,
-            "expected CPU memory, found memory type {memory_type}"
+            "expected CPU, CUDA or OpenCL memory, found memory type {memory_type}"
         )),
         _ => Err(failure!(ONNXIFI_STATUS_INVALID_MEMORY_TYPE, "memory type {memory_type} is not known")),
     }

@@ -5,17 +5,28 @@ use std::sync::Arc;
 use super::ports::check_ports;
 use super::{Descriptor, Graph, Outcome, failure};
 use crate::loader::{Dialect, LoadOptions};
-use crate::options::DeviceKind;
+use crate::options::{DeviceKind, Options};
 use crate::runtime::{BorrowedWeight, HostManager, ModelSource};
+use crate::tensor::Tensor;
 
 /// What an ID stands for: a kind of device, and the dialect of the models and hosts that it serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BackendId {
-    pub(super) kind: DeviceKind,
+    pub kind: DeviceKind,
+    /// The one GPU that the ID stands for. Without it, the options choose the devices.
+    pub(super) ordinal: Option<usize>,
     pub(super) dialect: Dialect,
 }
 
 impl BackendId {
+    /// `options`, narrowed to this ID's devices.
+    pub(super) fn narrow(self, options: Options) -> Options {
+        match self.ordinal {
+            Some(device_id) => Options { backend: self.kind, device_id, num_devices: 1, ..options },
+            None => Options { backend: self.kind, ..options },
+        }
+    }
+
     pub fn check_compatibility(self, model: &[u8]) -> Outcome {
         check_ports(&self.source(model, Vec::new()).check()?)
     }
@@ -36,24 +47,41 @@ impl Backend {
     }
 
     pub fn load(&self, model: &[u8], weights: &[Descriptor<'_>]) -> Outcome<Graph> {
-        let weights = weights.iter().map(|weight| borrow_weight(weight, self.id.dialect)).collect::<Outcome<_>>()?;
+        let fetched = weights.iter().map(|weight| self.fetch(weight)).collect::<Outcome<Vec<_>>>()?;
+        let borrow = |(weight, fetched)| borrow_weight(weight, Option::as_ref(fetched), self.id.dialect);
+        let weights = weights.iter().zip(&fetched).map(borrow).collect::<Outcome<_>>()?;
         let network = self.host.add_network(&self.id.source(model, weights))?;
         check_ports(network.signature())?;
         Ok(Graph::new(network, self.id.dialect))
     }
+
+    /// A copy of a weight that is in a GPU's memory, since compiling reads its values.
+    fn fetch(&self, weight: &Descriptor<'_>) -> Outcome<Option<Tensor>> {
+        if weight.is_offline || weight.tensor.on_device().is_none() {
+            return Ok(None);
+        }
+        weight.check_reachable(self.host.options())?;
+        Ok(Some(weight.tensor.copy(self.host.options())?))
+    }
 }
 
-fn borrow_weight<'a>(descriptor: &'a Descriptor<'_>, dialect: Dialect) -> Outcome<BorrowedWeight<'a>> {
+fn borrow_weight<'a>(
+    descriptor: &'a Descriptor<'_>,
+    fetched: Option<&'a Tensor>,
+    dialect: Dialect,
+) -> Outcome<BorrowedWeight<'a>> {
     let Descriptor { name, tensor, .. } = descriptor;
     if descriptor.is_offline {
         return Err(failure!(ONNXIFI_STATUS_INTERNAL_ERROR, "weight {name:?} is offline, and no loader is registered"));
     }
-    descriptor.check_present()?;
+    if fetched.is_none() {
+        descriptor.check_present()?;
+    }
     Ok(BorrowedWeight {
         name,
         dtype: tensor.dtype(),
         shape: tensor.shape(),
-        bytes: tensor.bytes(),
+        bytes: fetched.map_or(tensor.bytes(), Tensor::bytes),
         // An ONNX model carries its own scales and zero points.
         quantization: if dialect == Dialect::Onnx { Vec::new() } else { descriptor.quantization()? },
     })

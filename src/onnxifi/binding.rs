@@ -10,7 +10,7 @@ use super::{Descriptor, HostTensor, Outcome, failure};
 use crate::backend::OperatorTime;
 use crate::error::Result;
 use crate::runtime::{Network, Sizes};
-use crate::tensor::{Input, Output};
+use crate::tensor::Input;
 
 /// Enough for the runs of most models to allocate nothing.
 type Few<T> = SmallVec<[T; 4]>;
@@ -51,7 +51,7 @@ impl Binding {
     pub fn bind(network: &Network, Descriptors { inputs, outputs }: Descriptors<'_>) -> Outcome<Arc<dyn Bound>> {
         let sizes = network.check_inputs(inputs.iter().map(Descriptor::layout))?;
         network.check_outputs(&sizes, outputs.iter().map(Descriptor::layout))?;
-        inputs.iter().chain(&outputs).try_for_each(Descriptor::check_usable)?;
+        inputs.iter().chain(&outputs).try_for_each(|given| given.check_reachable(network.host().options()))?;
         let written = written_memory(&outputs)?;
         let bind =
             |Descriptor { tensor, .. }| BoundInput { is_overwritten: overlaps(&written, tensor.addresses()), tensor };
@@ -77,11 +77,14 @@ impl Bound for Binding {
         let mut buffers = self.outputs.lock();
         let (mut inputs, mut outputs) = (Few::new(), Few::new());
         for BoundInput { tensor, is_overwritten } in &self.inputs {
-            let view = tensor.view();
-            inputs.push(if *is_overwritten { Input::Owned(view.to_tensor()?.into()) } else { Input::Borrowed(view) });
+            inputs.push(match tensor.on_device() {
+                _ if *is_overwritten => Input::Owned(tensor.copy(network.host().options())?.into()),
+                Some(on_device) => Input::Device(on_device),
+                None => Input::Borrowed(tensor.view()),
+            });
         }
         for buffer in buffers.iter_mut() {
-            outputs.push(Output::Borrowed(buffer.view_mut()));
+            outputs.push(buffer.as_output());
         }
         network.compute(&self.sizes, &inputs, &mut outputs, trace)
     }

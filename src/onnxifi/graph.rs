@@ -85,7 +85,7 @@ impl Graph {
             shapes.truncate(self.outputs().len());
             return Ok(shapes);
         }
-        inputs.iter().try_for_each(Descriptor::check_usable)?;
+        inputs.iter().try_for_each(|input| input.check_reachable(self.network.host().options()))?;
         self.run_for_shapes(&inputs).map_err(Failure::of_run)
     }
 
@@ -99,7 +99,10 @@ impl Graph {
     }
 
     fn run_for_shapes(&self, inputs: &[Descriptor<'_>]) -> Result<Vec<Shape>> {
-        let inputs: Vec<_> = inputs.iter().map(|input| Input::Borrowed(input.tensor.view())).collect();
+        let tensors = inputs.iter().map(|input| &input.tensor);
+        let inputs: Vec<_> = tensors
+            .map(|tensor| tensor.on_device().map_or_else(|| Input::Borrowed(tensor.view()), Input::Device))
+            .collect();
         let results = self.network.run_to_values(DEFAULT_PRIORITY, &inputs, None)?;
         results.iter().map(|result| Ok(result.tensor()?.shape().into())).collect()
     }

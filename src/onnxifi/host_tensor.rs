@@ -8,7 +8,7 @@ use std::ptr;
 
 use super::{Outcome, failure};
 use crate::ir::Quantization;
-use crate::tensor::{DType, Shape, TensorView, TensorViewMut};
+use crate::tensor::{DType, DeviceMemory, DeviceTensor, Output, Shape, TensorView, TensorViewMut};
 
 /// A checked `onnxTensorDescriptorV1`.
 pub struct Descriptor<'a> {
@@ -59,6 +59,8 @@ impl Layout {
 pub struct HostTensor {
     layout: Layout,
     address: usize,
+    /// If this is set, `address` is not one of the host's.
+    device: Option<DeviceMemory>,
 }
 
 impl HostTensor {
@@ -66,7 +68,20 @@ impl HostTensor {
     /// Unless it is 0, `address` starts a buffer of the layout's size that stays valid whenever a view is in use.
     /// Only a writable buffer may be given to [`Self::view_mut`], and nothing else may use it meanwhile.
     pub unsafe fn new(layout: Layout, address: usize) -> Self {
-        Self { layout, address }
+        Self { layout, address, device: None }
+    }
+
+    pub fn in_device_memory(layout: Layout, memory: DeviceMemory) -> Self {
+        let (DeviceMemory::Cuda(address) | DeviceMemory::OpenCl(address)) = memory;
+        Self { layout, address: address as usize, device: Some(memory) }
+    }
+
+    pub(super) fn on_device(&self) -> Option<DeviceTensor<'_>> {
+        Some(DeviceTensor { memory: self.device?, dtype: self.dtype(), shape: self.shape() })
+    }
+
+    pub(super) fn byte_count(&self) -> usize {
+        self.layout.bytes
     }
 
     pub fn dtype(&self) -> DType {
@@ -77,12 +92,15 @@ impl HostTensor {
         &self.layout.shape
     }
 
+    /// CUDA's memory has addresses of its own among the host's. A `cl_mem` stands for its whole buffer.
     pub(super) fn addresses(&self) -> Range<usize> {
-        self.address..self.address.saturating_add(self.layout.bytes)
+        let is_handle = matches!(self.device, Some(DeviceMemory::OpenCl(_)));
+        self.address..self.address.saturating_add(if is_handle { self.layout.bytes.min(1) } else { self.layout.bytes })
     }
 
     fn is_present(&self) -> bool {
-        self.layout.bytes == 0 || (self.address != 0 && self.addresses().len() == self.layout.bytes)
+        let is_whole = self.address != 0 && self.addresses().len() == self.layout.bytes;
+        self.device.is_none() && (self.layout.bytes == 0 || is_whole)
     }
 
     /// Empty if the buffer is missing.
@@ -110,6 +128,13 @@ impl HostTensor {
         TensorViewMut::trusted(layout.dtype, &layout.shape, bytes)
     }
 
+    pub(super) fn as_output(&mut self) -> Output<'_> {
+        match self.device {
+            Some(memory) => Output::Device(DeviceTensor { memory, dtype: self.dtype(), shape: self.shape() }),
+            None => Output::Borrowed(self.view_mut()),
+        }
+    }
+
     fn parts_mut(&mut self) -> (&Layout, &mut [u8]) {
         if self.layout.bytes == 0 || !self.is_present() {
             return (&self.layout, &mut []);
@@ -128,7 +153,7 @@ impl Descriptor<'_> {
     /// The scales and zero points of a quantized tensor, as lists or as their first entries.
     fn scaling_tensors(&self, shape: &[u64]) -> Outcome<[HostTensor; 2]> {
         let tensor = |dtype, address| {
-            let tensor = Layout::new(dtype, shape).map(|layout| HostTensor { layout, address });
+            let tensor = Layout::new(dtype, shape).map(|layout| HostTensor { layout, address, device: None });
             let name = &self.name;
             let missing = || failure!(ONNXIFI_STATUS_INVALID_POINTER, "tensor {name:?} lacks its scales or biases");
             tensor.filter(|tensor| tensor.is_present() && address.is_multiple_of(4)).ok_or_else(missing)
@@ -163,6 +188,9 @@ impl Descriptor<'_> {
             return Ok(());
         }
         let (name, address) = (&self.name, self.tensor.address);
+        if self.tensor.device.is_some() {
+            return Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_MEMORY_TYPE, "tensor {name:?}: expected CPU memory"));
+        }
         Err(failure!(ONNXIFI_STATUS_INVALID_MEMORY_LOCATION, "tensor {name:?}: expected a buffer, found {address:#x}"))
     }
 

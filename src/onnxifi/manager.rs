@@ -7,9 +7,11 @@ use once_cell::sync::Lazy;
 use parking_lot::{Mutex, RwLock};
 
 use super::handles::HandleTable;
-use super::{Backend, BackendId, Event, Failure, Graph, Handle, Outcome, failure};
+use super::{Backend, BackendId, Event, Failure, Graph, Handle, Outcome, device_interop, failure};
+use crate::backend::gpu::driver;
+use crate::error::ErrorKind;
 use crate::loader::Dialect;
-use crate::options::{self, DeviceKind, Entry, LevelFilter, Options};
+use crate::options::{self, DeviceKind, Entry, HostHandle, LevelFilter, Options};
 use crate::runtime::{Device, HostManager};
 
 /// Creates, validates and releases IDs, backends, graphs and events, from any thread. A lookup returns a reference
@@ -20,10 +22,13 @@ pub struct GlowOnnxifiManager {
     graphs: HandleTable<Graph>,
     events: HandleTable<Event>,
     /// Weak, so that a HostManager ends with the last backend or graph that uses it.
-    hosts: Mutex<BTreeMap<DeviceKind, Weak<HostManager>>>,
+    hosts: Mutex<BTreeMap<HostKey, Weak<HostManager>>>,
     /// What `onnxSetOption` has set, by keyword.
     settings: RwLock<BTreeMap<&'static str, String>>,
 }
+
+/// The kind and, for GPUs, the first device, their number and the host's stream or context.
+type HostKey = (DeviceKind, Option<(usize, usize, Option<HostHandle>)>);
 
 /// An ID that hosts hold. It keeps its handle for as long as any fetch of it is unreleased.
 struct HeldId {
@@ -62,8 +67,22 @@ impl GlowOnnxifiManager {
     /// The IDs that a fetch would give, in ONNXIFI's order.
     pub fn available_ids(&self) -> Outcome<Vec<BackendId>> {
         let options = self.options()?;
-        Device::discover(&options)?;
-        Ok([Dialect::Caffe2Host, Dialect::Onnx].map(|dialect| BackendId { kind: options.backend, dialect }).to_vec())
+        let kind = options.backend;
+        let mut gpus = driver::gpus().to_vec();
+        if device_interop(kind).is_none() {
+            Device::discover(&options)?;
+        } else {
+            // Asking for a kind shows all its devices, also a CPU behind OpenCL.
+            let count = driver::list(kind).len();
+            if options.device_id >= count {
+                driver::open_first(&options)?;
+            }
+            gpus.retain(|&(other, _)| other != kind);
+            gpus.splice(0..0, (0..count).map(|ordinal| (kind, ordinal)));
+        }
+        let chosen = [Dialect::Caffe2Host, Dialect::Onnx].map(|dialect| BackendId { kind, ordinal: None, dialect });
+        let gpu = |(kind, ordinal)| BackendId { kind, ordinal: Some(ordinal), dialect: Dialect::Onnx };
+        Ok(chosen.into_iter().chain(gpus.into_iter().map(gpu)).collect())
     }
 
     /// Adds a reference to an ID.
@@ -90,11 +109,22 @@ impl GlowOnnxifiManager {
     }
 
     /// Logging is process-wide, so a backend's `log_level` can only raise it.
-    pub fn create_backend(&self, id: BackendId, log_level: LevelFilter) -> Outcome<Handle> {
+    pub fn create_backend(
+        &self,
+        id: BackendId,
+        log_level: LevelFilter,
+        host_handle: Option<HostHandle>,
+    ) -> Outcome<Handle> {
         if log_level > self.options()?.log {
             self.set_option("log", log_level.as_str())?;
         }
-        let host = self.host_manager(&Options { backend: id.kind, ..self.options()? })?;
+        let options = id.narrow(Options { host_handle, ..self.options()? });
+        let _driver =
+            host_handle.map(|_| driver::open_first(&options)).transpose().map_err(|error| match error.kind() {
+                ErrorKind::InvalidOption => failure!(ONNXIFI_STATUS_INVALID_PROPERTY, "{error}"),
+                _ => error.into(),
+            })?;
+        let host = self.host_manager(&options)?;
         Ok(self.backends.insert(Arc::new(Backend::new(id, host))))
     }
 
@@ -133,14 +163,17 @@ impl GlowOnnxifiManager {
         Ok(())
     }
 
-    /// The HostManager that all backends of a kind share. The options count only if it has to be made.
+    /// The HostManager that all backends on the same devices share. The options count only if it has to be made.
     fn host_manager(&self, options: &Options) -> Outcome<Arc<HostManager>> {
-        let mut hosts = self.hosts.lock();
-        if let Some(host) = hosts.get(&options.backend).and_then(Weak::upgrade) {
+        let gpus =
+            device_interop(options.backend).map(|_| (options.device_id, options.num_devices, options.host_handle));
+        let (key, mut hosts) = ((options.backend, gpus), self.hosts.lock());
+        hosts.retain(|_, host| host.strong_count() > 0);
+        if let Some(host) = hosts.get(&key).and_then(Weak::upgrade) {
             return Ok(host);
         }
         let host = HostManager::new(options)?;
-        hosts.insert(options.backend, Arc::downgrade(&host));
+        hosts.insert(key, Arc::downgrade(&host));
         Ok(host)
     }
 }

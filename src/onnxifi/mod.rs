@@ -3,6 +3,7 @@
 pub mod abi;
 mod backend;
 mod binding;
+mod device_buffer;
 mod event;
 mod failure;
 mod graph;
@@ -16,6 +17,7 @@ mod run;
 
 pub(crate) use backend::{Backend, BackendId};
 pub(crate) use binding::Descriptors;
+pub(crate) use device_buffer::device_interop;
 pub(crate) use event::Event;
 pub(crate) use failure::{Failure, Outcome, failure};
 pub(crate) use graph::Graph;

@@ -1,0 +1,1 @@
+"""The GPU benchmark. It makes its models from seeds, so it needs no network."""

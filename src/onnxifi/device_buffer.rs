@@ -1,0 +1,42 @@
+//! Descriptors whose buffers are in a GPU's memory.
+
+use super::abi::*;
+use super::{Descriptor, HostTensor, Outcome, failure};
+use crate::backend::gpu::driver;
+use crate::error::Result;
+use crate::options::{DeviceKind, Options};
+use crate::tensor::{DeviceMemory, DeviceTensor, Tensor};
+
+/// The memory type of a kind of device, and the backend property that carries the host's stream or context for it.
+pub fn device_interop(kind: DeviceKind) -> Option<(onnxEnum, u64)> {
+    match kind {
+        DeviceKind::Cuda => Some((ONNXIFI_MEMORY_TYPE_CUDA_BUFFER, ONNXIFI_BACKEND_CUDA_STREAM)),
+        DeviceKind::OpenCl => Some((ONNXIFI_MEMORY_TYPE_OPENCL_BUFFER, ONNXIFI_BACKEND_OPENCL_CONTEXT)),
+        DeviceKind::Cpu | DeviceKind::Interpreter => None,
+    }
+}
+
+impl Descriptor<'_> {
+    /// Checks that a backend with these options can work on the buffer where it is.
+    pub(super) fn check_reachable(&self, options: &Options) -> Outcome {
+        let Some(DeviceTensor { memory, .. }) = self.tensor.on_device() else { return self.check_usable() };
+        let (name, backend) = (&self.name, options.backend);
+        let kind = if let DeviceMemory::Cuda(_) = memory { DeviceKind::Cuda } else { DeviceKind::OpenCl };
+        if kind != backend {
+            return Err(failure!(
+                ONNXIFI_STATUS_UNSUPPORTED_MEMORY_TYPE,
+                "tensor {name:?} is in {kind} memory, which a {backend} backend cannot reach"
+            ));
+        }
+        let located = driver::open_first(options)?.locate(memory, self.tensor.byte_count());
+        located.map(drop).map_err(|error| failure!(ONNXIFI_STATUS_INVALID_MEMORY_LOCATION, "tensor {name:?}: {error}"))
+    }
+}
+
+impl HostTensor {
+    /// The elements in memory of our own. For a tensor that has passed [`Descriptor::check_reachable`].
+    pub(super) fn copy(&self, options: &Options) -> Result<Tensor> {
+        let Some(DeviceTensor { dtype, shape, memory }) = self.on_device() else { return self.view().to_tensor() };
+        Tensor::build(dtype, shape, |mut copy| driver::open_first(options)?.read(memory, copy.bytes_mut()))
+    }
+}
