@@ -17,6 +17,8 @@ OUT := $(abspath $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(PROFILE
 PACKAGE := $(OUT)/python/glow_onnxifi
 export PYTHONPATH := $(OUT)/python
 export ONNXIFI_LIBRARY := $(OUT)/libonnxifi.so
+# Otherwise PoCL compiles each kernel a second time when it is first launched.
+export POCL_WORK_GROUP_SPECIALIZATION := 0
 
 # For the environments test, bench and lint: what to depend on, and the folder of programs.
 # Shells and CI systems give ENV other meanings, so it counts only if it holds an interpreter.
@@ -24,7 +26,7 @@ OWN_ENV := $(and $(ENV),$(wildcard $(ENV)/bin/python),$(ENV))
 environment = $(if $(OWN_ENV),,build/venv-$(1)/installed)
 bin = $(or $(OWN_ENV),build/venv-$(1))/bin
 
-.PHONY: demo build python test test-rust test-c test-python test-wheel conformance bench gpu-bundle lint
+.PHONY: demo build python test test-rust test-races test-c test-python test-wheel conformance bench gpu-bundle lint
 # The steps already use every core, and they share one target directory.
 .NOTPARALLEL:
 
@@ -43,11 +45,17 @@ python:
 	@ln -sf $(abspath $(wildcard python/glow_onnxifi/*.py*)) $(PACKAGE)
 	@ln -sf $(OUT)/libglow_onnxifi_native.so $(PACKAGE)/_native.abi3.so
 
-test: test-rust test-c test-python
+test: test-rust test-races test-c test-python
 
 # Always in the dev profile, where debug assertions and overflow checks are on.
-test-rust:
-	cargo test
+# The library finds NVRTC's wheel in the test environment, and compiles the CUDA kernels with it.
+test-rust: $(call environment,test)
+	VIRTUAL_ENV=$(abspath $(call bin,test)/..) cargo test
+
+# The GPU kernels on a simulated device, which finds races and stray accesses.
+test-races:
+	cargo test --test suite --no-run
+	tests/gpu/oclgrind.sh cargo test --quiet --test suite gpu::kernels_
 
 test-c: python
 	$(MAKE) -C ffi-tests LIBDIR=$(OUT)

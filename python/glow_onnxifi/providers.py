@@ -31,7 +31,9 @@ def get_device() -> str:
     return "GPU" if _native.has_device("CUDA") else "CPU"
 
 
-def choose_device(providers: Sequence[Provider], provider_options: Sequence[Mapping[str, Any]] | None) -> dict[str, str]:
+def choose_device(
+    providers: Sequence[Provider], provider_options: Sequence[Mapping[str, Any]] | None
+) -> dict[str, str]:
     """Returns our options for the first provider that is available. Like ONNX Runtime, it warns of those before it."""
     for position, provider in enumerate([providers] if isinstance(providers, str) else providers):
         name, options = (provider, {}) if isinstance(provider, str) else provider

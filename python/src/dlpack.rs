@@ -112,8 +112,9 @@ impl<'py> Imported<'py> {
     }
 }
 
-fn dense_strides(shape: &[usize]) -> impl Iterator<Item = i64> {
-    (1..=shape.len()).map(|next| shape[next..].iter().fold(1i64, |stride, &size| stride.saturating_mul(size as i64)))
+fn dense_strides(shape: &[usize]) -> Vec<i64> {
+    let product = |sizes: &[usize]| sizes.iter().fold(1i64, |stride, &size| stride.saturating_mul(size as i64));
+    (1..=shape.len()).map(|next| product(&shape[next..])).collect()
 }
 
 /// Starts with its `Managed`, so that the deleter finds the rest.

@@ -21,7 +21,7 @@ pub fn open(kind: DeviceKind, options: &Options) -> Result<Arc<dyn Backend>> {
         DeviceKind::Cpu => Ok(Arc::new(cpu::Cpu)),
         DeviceKind::Interpreter => Ok(Arc::new(interpreter::Interpreter)),
         DeviceKind::OpenCl | DeviceKind::Cuda => {
-            Ok(Arc::new(gpu::Gpu::new(gpu::driver::open(kind, options.device_id, None)?, options)))
+            Ok(Arc::new(gpu::Gpu::new(gpu::driver::open_first(options)?, options)))
         }
     }
 }

@@ -43,7 +43,7 @@ part_rust() {
 }
 part_conformance() { "$PYTHON" tests/python/conformance.py --targets gpu --jobs "$((($(nproc) + 1) / 2))"; }
 part_c() { TESTS=gpu ffi-tests/run.sh bin/c-tests; }
-part_python() { "$PYTHON" -m pytest -p no:cacheprovider tests/python/test_gpu.py; }
+part_python() { "$PYTHON" -m pytest -p no:cacheprovider -m "not network" tests/python/test_gpu.py; }
 # Some tests make the driver refuse a call, which is no fault.
 sanitize() { compute-sanitizer --tool "$1" --error-exitcode 1 "${@:2}" bin/rust-suite gpu::kernels_; }
 part_memcheck() { sanitize memcheck --report-api-errors no; }

@@ -7,10 +7,13 @@ surprise, which is quicker to read while working on an operator.
 import argparse
 import faulthandler
 import functools
+import itertools
+import multiprocessing
 import re
 import sys
 import tomllib
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -20,6 +23,7 @@ import numpy as np
 import c_host
 import glow_onnxifi
 import glow_onnxifi.backend
+import gpu_device
 from onnx_suite import all_cases, assert_matches, fed_inputs
 
 # Bool, integers of 8 to 64 bits, float16, float32 and float64.
@@ -54,6 +58,7 @@ TARGETS = {
     "interpreter": Target("Interpreter"),
     "c-cpu": Target("CPU", through_c=True),
     "c-interpreter": Target("Interpreter", through_c=True),
+    "gpu": Target(gpu_device.KIND),
 }
 
 
@@ -128,6 +133,30 @@ def one_line(error):
     return text.removeprefix("Not equal to tolerance ") if isinstance(error, AssertionError) else text
 
 
+def attempt(name, target):
+    """Returns whether the case passed with no gap, and its surprise in full and in one line if there was one."""
+    try:
+        return not check(cases_by_name()[name], target), None
+    except Exception as error:
+        return False, (str(error), one_line(error))
+
+
+@functools.cache
+def cases_by_name():
+    return {case.name: case for case in all_cases()}
+
+
+def attempt_all(cases, target, jobs):
+    """Yields each result of `attempt` when it is asked for."""
+    names, targets = [case.name for case in cases], itertools.repeat(target)
+    if jobs == 1:
+        yield from map(attempt, names, targets)
+        return
+    # A GPU's driver does not survive a fork.
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as workers:
+        yield from workers.map(attempt, names, targets, chunksize=8)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", help="regular expressions for the names of the cases to run")
@@ -135,6 +164,7 @@ def main():
     parser.add_argument("-s", "--summary", action="store_true", help="group the surprises by their message")
     parser.add_argument("-v", "--verbose", action="store_true", help="name each case first; print whole messages")
     parser.add_argument("--real", action="store_true", help="include the whole networks, which want a release build")
+    parser.add_argument("-j", "--jobs", type=int, default=1, help="processes to spread the cases over")
     arguments = parser.parse_args()
     faulthandler.enable()
     np.seterr(all="ignore")
@@ -145,16 +175,19 @@ def main():
     for target in arguments.targets:
         cases = list(filter(TARGETS[target].takes, selected))
         passed, groups = [], {}
+        results = attempt_all(cases, target, arguments.jobs)
         for case in cases:
             if arguments.verbose:
                 print(case.name, flush=True)
-            try:
-                if not check(case, target):
-                    passed.append(case)
-            except Exception as error:
-                groups.setdefault(re.sub(r'"[^"]*"|\d+', "_", one_line(error))[:90], []).append(case.name)
+            has_passed, surprise = next(results)
+            if has_passed:
+                passed.append(case)
+            elif surprise:
+                whole, line = surprise
+                groups.setdefault(re.sub(r'"[^"]*"|\d+', "_", line)[:90], []).append(case.name)
                 if not arguments.summary:
-                    print(f"{case.name}: {error if arguments.verbose else one_line(error)[:200]}", flush=True)
+                    print(f"{case.name}: {whole if arguments.verbose else line[:200]}", flush=True)
+        results.close()
         if arguments.summary:
             for message, count in Counter({message: len(names) for message, names in groups.items()}).most_common():
                 print(f"{count:4} {message} ({groups[message][0]})")
