@@ -104,15 +104,16 @@ def check(case, target):
             return gap
         raise
     expected = [outputs for _, outputs in case.data_sets]
+    if gap and gap.kind == "random":
+        # The values are not compared, since a few draws can agree by chance.
+        assert layout(results) == layout(expected)
+        return gap
     try:
         assert_matches(results, expected, case.rtol, case.atol)
     except AssertionError:
-        if gap and gap.kind == "rounding":
-            assert_matches(results, expected, max(case.rtol, gap.rtol), max(case.atol, gap.atol))
-        elif gap and gap.kind == "random":
-            assert layout(results) == layout(expected)
-        else:
+        if not (gap and gap.kind == "rounding"):
             raise
+        assert_matches(results, expected, max(case.rtol, gap.rtol), max(case.atol, gap.atol))
         return gap
     assert not gap, "this case passes now: take it out of known_gaps.toml"
     return None
