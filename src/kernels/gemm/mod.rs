@@ -10,6 +10,7 @@
 
 #![allow(unsafe_code, reason = "tiles address strided memory whose bounds are checked once per product")]
 
+mod dots;
 mod packed;
 mod paired;
 #[cfg(target_arch = "x86_64")]
@@ -24,8 +25,7 @@ mod unpacked;
 
 use std::ops::Range;
 
-pub use packed::{FillPanel, PackedMatrices, Packing, Usage};
-pub use paired::speedup as paired_speedup;
+pub use packed::{FillPanel, PackedMatrices, Packing, Usage, row_cycles};
 pub use panels::{Panels, Unpacked};
 pub use storage::Storage;
 pub use tile::TileShape;

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::paired::{self, Scales};
-use super::panels::block_depth;
+use super::panels::{Layout, block_depth};
 use super::storage::Storage;
-use super::{Panels, TileShape, Unpacked};
+use super::{Panels, TileShape, Unpacked, dots};
 use crate::error::Result;
 use crate::pool;
 use crate::simd::{self, Level};
@@ -34,6 +34,15 @@ pub struct Packing {
     pub usage: Usage,
 }
 
+/// An estimate of the cycles that weights of these sizes take for each of about `rows` rows of the left side.
+pub fn row_cycles(level: Level, rows: usize, depth: usize, columns: usize) -> f32 {
+    if dots::is_faster(level, depth, columns) {
+        return dots::row_cycles(level, depth, columns);
+    }
+    let steps = depth as f32 / 2.0 / paired::speedup(level, Some(rows), depth, columns);
+    columns.div_ceil(level.lanes()) as f32 * (steps + 2.0)
+}
+
 /// Right sides of equal size, in the layout of the instruction set that was current when they were packed.
 #[derive(Debug)]
 pub struct PackedMatrices {
@@ -41,6 +50,7 @@ pub struct PackedMatrices {
     depth: usize,
     columns: usize,
     block_depth: usize,
+    layout: Layout,
     /// For each matrix, its scales if it might be paired and then its panels.
     storage: Storage,
     scales_len: usize,
@@ -66,7 +76,12 @@ impl PackedMatrices {
         let block_depth = block_depth(level, depth);
         let pairs = matches!(usage, Usage::Often(rows) if paired::speedup(level, rows, depth, columns) > 1.0);
         let scales_len = if pairs { Scales::len(depth, columns, block_depth) } else { 0 };
-        let matrix_len = depth.saturating_mul(columns.next_multiple_of(shape.lanes)).saturating_add(scales_len);
+        let (layout, matrix_len) = if dots::is_faster(level, depth, columns) {
+            let stride = depth.next_multiple_of(shape.lanes);
+            (Layout::Columns(stride), stride.saturating_mul(columns))
+        } else {
+            (Layout::Packed, depth.saturating_mul(columns.next_multiple_of(shape.lanes)).saturating_add(scales_len))
+        };
         let mut storage = match usage {
             Usage::Once => Storage::transient(matrix_len.saturating_mul(matrices))?,
             Usage::Often(_) => Storage::lasting(matrix_len.saturating_mul(matrices))?,
@@ -76,6 +91,18 @@ impl PackedMatrices {
         let panel_len = depth * shape.columns;
         let pack = |indices: Range<usize>, values: &mut [f32]| {
             for (matrix, values) in indices.zip(values.chunks_mut(matrix_len.max(1))) {
+                if let Layout::Columns(stride) = layout {
+                    pool::with_scratch(depth * shape.lanes, |panel: &mut [f32]| {
+                        fill(matrix, 0..columns, panel);
+                        for (column, values) in values.chunks_exact_mut(stride).enumerate() {
+                            values
+                                .iter_mut()
+                                .zip(panel.chunks_exact(shape.lanes))
+                                .for_each(|(to, row)| *to = row[column]);
+                        }
+                    });
+                    continue;
+                }
                 let (scales, values) = values.split_at_mut(scales_len);
                 pool::for_each_rows(values, panel_len, PARALLEL_FROM.div_ceil(panel_len), |range, values| {
                     for (index, panel) in range.zip(values.chunks_mut(panel_len)) {
@@ -91,17 +118,17 @@ impl PackedMatrices {
         let grain = if matrices < 2 * pool::threads() { matrices } else { PARALLEL_FROM.div_ceil(matrix_len.max(1)) };
         pool::for_each_rows(storage.values_mut(), matrix_len, grain, pack);
         let paired = paired.into_iter().map(AtomicBool::into_inner).collect();
-        Ok(Self { level, depth, columns, block_depth, storage, scales_len, matrix_len, paired })
+        Ok(Self { level, depth, columns, block_depth, layout, storage, scales_len, matrix_len, paired })
     }
 
     /// Matrix number `index`.
     #[inline]
     pub fn panels(&self, index: usize) -> Panels<'_> {
-        let Self { level, depth, columns, block_depth, matrix_len, .. } = *self;
+        let Self { level, depth, columns, block_depth, layout, matrix_len, .. } = *self;
         let (scales, values) = self.storage.values()[index * matrix_len..][..matrix_len].split_at(self.scales_len);
         let scales = (self.paired.get(index) == Some(&true)).then(|| Scales::view(scales, depth, columns));
         let to_next = if (index + 1) * matrix_len < self.storage.values().len() { matrix_len } else { 0 };
-        Panels { level, depth, columns, block_depth, values, in_place_stride: None, scales, to_next }
+        Panels { level, depth, columns, block_depth, values, layout, scales, to_next }
     }
 
     pub fn depth(&self) -> usize {

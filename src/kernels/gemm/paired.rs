@@ -37,7 +37,7 @@ const GRAIN: usize = 1 << 15;
 
 /// How many times faster than plain steps a product of these sizes is expected to run. It is 1 where weights would
 /// not be paired.
-pub fn speedup(level: Level, rows: Option<usize>, depth: usize, columns: usize) -> f32 {
+pub(super) fn speedup(level: Level, rows: Option<usize>, depth: usize, columns: usize) -> f32 {
     let shape = TileShape::of(level);
     if !level.adds_beside_multiplying()
         || columns < shape.columns

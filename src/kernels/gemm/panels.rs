@@ -22,25 +22,36 @@ pub struct Panels<'a> {
     /// The depth that one pass covers.
     pub(super) block_depth: usize,
     pub(super) values: &'a [f32],
-    /// Set when the panels are merely columns of a row-major matrix with this stride, whole vectors wide.
-    pub(super) in_place_stride: Option<usize>,
+    pub(super) layout: Layout,
     pub(super) scales: Option<Scales<'a>>,
     /// The distance to the same place in the next of several matrices, which is worth prefetching; zero for none.
     pub(super) to_next: usize,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Layout {
+    Packed,
+    /// The panels are merely columns of a row-major matrix with this stride, which is whole vectors wide.
+    Rows(usize),
+    /// Column by column, this far apart, for [`dots`](super::dots).
+    Columns(usize),
+}
+
 impl<'a> Panels<'a> {
     pub(super) fn plain(level: Level, depth: usize, columns: usize, values: &'a [f32]) -> Self {
         let block_depth = block_depth(level, depth);
-        Self { level, depth, columns, block_depth, values, in_place_stride: None, scales: None, to_next: 0 }
+        Self { level, depth, columns, block_depth, values, layout: Layout::Packed, scales: None, to_next: 0 }
     }
 
     /// Only `columns`, which must start at a multiple of [`TileShape::columns`] and end at one or at the last.
     #[must_use]
     #[inline]
     pub fn part(&self, columns: Range<usize>) -> Self {
+        if columns.len() == self.columns {
+            return *self;
+        }
         let is_border = |column: usize| column.is_multiple_of(TileShape::of(self.level).columns);
-        assert!(self.in_place_stride.is_none() && is_border(columns.start));
+        assert!(self.layout == Layout::Packed && is_border(columns.start));
         assert!(columns.end == self.columns || columns.end < self.columns && is_border(columns.end));
         let first = columns.start;
         let scales =

@@ -6,8 +6,9 @@
 use std::ops::Range;
 use std::ptr::null;
 
+use super::panels::Layout;
 use super::tile::{self, Ahead, Strip};
-use super::{Addend, Epilogue, Gather, Matrix, Panels, TileShape, extent, paired};
+use super::{Addend, Epilogue, Gather, Matrix, Panels, TileShape, dots, extent, paired};
 use crate::kernels::activation::Activation;
 use crate::pool::{self, SharedOutput};
 use crate::simd::{self, MAX_LANES};
@@ -212,12 +213,13 @@ impl Product<'_> {
         Block { values: values.as_ptr(), stride, scales: scales.as_ptr(), offsets, ..block }
     }
 
-    /// The address of row `row` of panel `index`, and the distance to the next row.
+    /// The address of row `row` of panel `index`, and its stride.
     fn panel(&self, index: usize, row: usize) -> (*const f32, usize) {
         let first = index * self.shape.columns;
-        let (start, stride) = match self.right.in_place_stride {
-            Some(stride) => (first, stride),
-            None => {
+        let (start, stride) = match self.right.layout {
+            Layout::Columns(stride) => return (self.right.values.as_ptr().wrapping_add(first * stride + row), stride),
+            Layout::Rows(stride) => (first, stride),
+            Layout::Packed => {
                 let width = self.shape.vectors((self.right.columns - first).min(self.shape.columns)) * self.shape.lanes;
                 (first * self.right.depth, width)
             }
@@ -245,12 +247,13 @@ impl Product<'_> {
         let (Self { right, shape, out_stride, epilogue, .. }, rows) = (self, block.rows.len());
         let (is_first, is_last) = (block.depth.start == 0, block.depth.end == right.depth);
         let activation = if is_last { epilogue.activation } else { Activation::Identity };
-        let bounds = activation.bounds().filter(|_| activation != Activation::Identity);
+        let by_dots = matches!(right.layout, Layout::Columns(_));
+        let bounds = activation.bounds().filter(|_| activation != Activation::Identity && !by_dots);
         let tiles = if rows <= shape.rows { 1 } else { rows.div_ceil(shape.rows) };
         let (tile_rows, taller_tiles) = if tiles == 1 { (rows, 0) } else { (rows / tiles, rows % tiles) };
         let triples = tiles * (block.depth.len() / 3);
         // The panels are fetched by the first block of rows that needs them, and then the next rows are.
-        let fetches_panels = right.in_place_stride.is_none()
+        let fetches_panels = right.layout == Layout::Packed
             && rows > UNPREFETCHED_ROWS
             && (block.rows.start == task_rows.start || !self.stay_cached(panels.len()));
         let mut ahead = match self.left {
@@ -288,7 +291,6 @@ impl Product<'_> {
             let at = block.rows.start * out_stride + first;
             let out = self.out.as_mut_ptr().wrapping_add(at);
             let mut strip = Strip {
-                tiles: 0,
                 depth: block.depth.len(),
                 left: block.values,
                 left_stride: block.stride,
@@ -310,11 +312,15 @@ impl Product<'_> {
                 bounds,
                 ahead,
             };
-            for (height, count) in [(tile_rows + 1, taller_tiles), (tile_rows, tiles - taller_tiles)] {
-                if count > 0 {
-                    strip.tiles = count;
-                    // SAFETY: `run` checked the bounds, and these rows and columns belong to this task alone.
-                    unsafe { tile::run(right.level, height, vectors, &mut strip) };
+            // SAFETY: `run` checked the bounds, and these rows and columns belong to this task alone.
+            unsafe {
+                if by_dots {
+                    dots::run(right.level, rows, columns, &strip);
+                } else {
+                    if taller_tiles > 0 {
+                        tile::run(right.level, taller_tiles, tile_rows + 1, vectors, &mut strip);
+                    }
+                    tile::run(right.level, tiles - taller_tiles, tile_rows, vectors, &mut strip);
                 }
             }
             ahead = strip.ahead;

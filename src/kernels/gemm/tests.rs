@@ -66,7 +66,8 @@ fn small_products_match() {
 
 #[test]
 fn paired_blocked_and_threaded_products_match() {
-    let cases = [(9, 97, 130), (4, 98, 112), (1, 1100, 150), (13, 1111, 81), (340, 40, 50), (2, 20, 2100)];
+    let cases =
+        [(9, 97, 130), (4, 98, 112), (1, 1100, 150), (13, 1111, 81), (340, 40, 50), (2, 20, 2100), (70, 1100, 2)];
     sweep(1, |random| {
         for (rows, depth, columns) in cases {
             check(random, Sizes { rows, depth, columns }, true);

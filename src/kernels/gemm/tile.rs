@@ -96,7 +96,6 @@ impl Ahead {
 /// Tiles of equal height, one below the other, over one panel.
 #[derive(Clone, Copy)]
 pub(super) struct Strip {
-    pub tiles: usize,
     pub depth: usize,
     pub left: *const f32,
     pub left_stride: usize,
@@ -121,18 +120,18 @@ pub(super) struct Strip {
     pub ahead: Ahead,
 }
 
-/// Computes `strip` with tiles of `rows` by `vectors`, and moves it on to the rows below.
+/// Computes `tiles` tiles of `strip`, each `rows` by `vectors`, and moves it on to the rows below.
 ///
 /// # Safety
 /// Every pointer of `strip` but `ahead` must be null where allowed, or valid for the sizes that it describes.
 #[inline]
-pub(super) unsafe fn run(level: Level, rows: usize, vectors: usize, strip: &mut Strip) {
+pub(super) unsafe fn run(level: Level, tiles: usize, rows: usize, vectors: usize, strip: &mut Strip) {
     // SAFETY: by the caller's promise.
-    simd::visit!(level, |isa| unsafe { choose(isa, rows, vectors)(isa, strip) })
+    simd::visit!(level, |isa| unsafe { choose(isa, rows, vectors)(isa, tiles, strip) })
 }
 
 #[inline(always)]
-fn choose<I: Isa>(_: I, rows: usize, vectors: usize) -> unsafe fn(I, &mut Strip) {
+fn choose<I: Isa>(_: I, rows: usize, vectors: usize) -> unsafe fn(I, usize, &mut Strip) {
     // The constant conditions keep tiles that an instruction set never uses from being compiled.
     macro_rules! table {
         ($($rows:literal)*) => {
@@ -156,11 +155,11 @@ fn choose<I: Isa>(_: I, rows: usize, vectors: usize) -> unsafe fn(I, &mut Strip)
     unreachable!("no tile of {rows} rows and {vectors} vectors")
 }
 
-unsafe fn enter<I: Isa, const ROWS: usize, const VECTORS: usize>(isa: I, strip: &mut Strip) {
+unsafe fn enter<I: Isa, const ROWS: usize, const VECTORS: usize>(isa: I, tiles: usize, strip: &mut Strip) {
     isa.enter(
         #[inline(always)]
         || {
-            for _ in 0..strip.tiles {
+            for _ in 0..tiles {
                 // SAFETY: by the promise of `run`'s caller.
                 unsafe { tile::<I, ROWS, VECTORS>(isa, strip) };
                 strip.move_down(ROWS);

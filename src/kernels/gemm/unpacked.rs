@@ -1,10 +1,8 @@
 //! Products whose right side changes from call to call.
 
-use super::product::STEPS_PER_THREAD;
-use super::{Addend, Epilogue, Matrix, Panels, TileShape, Unpacked, extent, multiply};
-use crate::kernels::lanes;
-use crate::pool::{self, SharedOutput};
-use crate::simd::{self, Isa};
+use super::panels::Layout;
+use super::{Epilogue, Matrix, Panels, TileShape, Unpacked, dots, multiply};
+use crate::{pool, simd};
 
 /// Values that are worth handing to another thread to pack.
 const PACKING_GRAIN: usize = 1 << 14;
@@ -49,15 +47,17 @@ pub fn multiply_unpacked(
     if let Ok(values) = bytemuck::try_cast_slice::<u8, f32>(right.bytes)
         && right.depth >= shape.lanes
     {
-        if right.transposed && left.rows <= MAX_DOT_ROWS || right.columns == 1 && right.stride == 1 {
-            let right_rows = Matrix { values, rows: right.columns, stride: right.stride };
-            return dot_products(left, right_rows, right.depth, out, out_stride, epilogue);
+        let by_columns = left.rows <= MAX_DOT_ROWS || dots::is_faster(level, right.depth, right.columns);
+        if right.transposed && by_columns || right.columns == 1 && right.stride == 1 {
+            let plain = Panels::plain(level, right.depth, right.columns, values);
+            let in_place = Panels { layout: Layout::Columns(right.stride), block_depth: right.depth, ..plain };
+            return multiply(left, in_place, out, out_stride, epilogue);
         }
         // One tile reads each value once, so a copy would only add to that.
         if !right.transposed && left.rows <= shape.rows {
             done = right.columns - right.columns % shape.lanes;
             let in_place =
-                Panels { in_place_stride: Some(right.stride), ..Panels::plain(level, right.depth, done, values) };
+                Panels { layout: Layout::Rows(right.stride), ..Panels::plain(level, right.depth, done, values) };
             multiply(left, in_place, out, out_stride, epilogue);
         }
     }
@@ -69,61 +69,4 @@ pub fn multiply_unpacked(
             multiply(left, panels, &mut out[first..], out_stride, &epilogue.starting_at(first, first));
         });
     }
-}
-
-/// Multiplies each row of `left` by each row of `right`. One of the two has only a few.
-fn dot_products(
-    left: Matrix<'_>,
-    right: Matrix<'_>,
-    depth: usize,
-    out: &mut [f32],
-    out_stride: usize,
-    epilogue: &Epilogue<'_>,
-) {
-    const GROUP: usize = 4;
-    assert!(extent(left.rows, right.rows, out_stride) <= out.len(), "the output is too short");
-    assert!(left.rows == 1 || out_stride >= right.rows, "rows of the output overlap");
-    let level = simd::level();
-    let left_is_long = left.rows > right.rows;
-    let (long, short) = if left_is_long { (left, right) } else { (right, left) };
-    let shared = SharedOutput::new(out);
-    let grain = STEPS_PER_THREAD.div_ceil(4 * GROUP * depth.div_ceil(level.lanes()));
-    pool::for_each_range(long.rows.div_ceil(GROUP), grain, |groups| {
-        for (group, other) in groups.flat_map(|group| (0..short.rows).map(move |other| (group, other))) {
-            let indices: [usize; GROUP] = std::array::from_fn(|step| (GROUP * group + step).min(long.rows - 1));
-            let rows = indices.map(|index| &long.values[index * long.stride..][..depth]);
-            let sums = simd::dispatch!(level, |isa| dot(isa, rows, &short.values[other * short.stride..][..depth]));
-            for (index, sum) in (GROUP * group..long.rows).zip(sums) {
-                let (row, column) = if left_is_long { (index, other) } else { (other, index) };
-                let at = row * out_stride + column;
-                // SAFETY: each element belongs to one group.
-                let out = unsafe { &mut shared.slice(at, 1)[0] };
-                *out = sum
-                    + epilogue.bias.map_or(0.0, |bias| bias[column])
-                    + match epilogue.addend {
-                        Addend::None => 0.0,
-                        Addend::Values(values) => values[at],
-                        Addend::Output => *out,
-                    };
-            }
-        }
-    });
-    // SAFETY: the assertions checked the rows.
-    unsafe { epilogue.activation.apply_rows(level, out.as_mut_ptr(), left.rows, right.rows, out_stride) };
-}
-
-#[inline(always)]
-fn dot<I: Isa, const N: usize>(isa: I, rows: [&[f32]; N], other: &[f32]) -> [f32; N] {
-    let mut sums = [isa.zero(); N];
-    lanes::for_vectors!(I, other.len(), |at, count| {
-        let x = lanes::load(isa, other, at, count);
-        for (sum, row) in sums.iter_mut().zip(rows) {
-            *sum = isa.mul_add(x, lanes::load(isa, row, at, count), *sum);
-        }
-    });
-    let mut totals = [0.0; N];
-    for (total, sum) in totals.iter_mut().zip(sums) {
-        *total = isa.sum_lanes(sum);
-    }
-    totals
 }

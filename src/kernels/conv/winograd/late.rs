@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use super::points::{self, FAR, NEAR};
-use super::tiles::Tiles;
+use super::tiles::{Slots, Tiles};
 use crate::error::Result;
 use crate::kernels::conv::Filters;
 use crate::kernels::gemm::{Storage, Unpacked};
@@ -82,13 +82,14 @@ impl LateWeights {
 
     fn run_block(&self, tiles: &Tiles<'_>, range: Range<usize>, vectors: Range<usize>) {
         let (lanes, chunks) = (self.level.lanes(), self.inputs.div_ceil(CHANNELS));
+        let slots = |values: &mut [f32]| Slots { start: values.as_mut_ptr(), row_stride: TILE_LEN, slot_len: CHANNELS };
         // The inputs are `[chunks, tiles, points, channels]`, so that a pass finds them at constant distances.
         pool::with_scratch((chunks + 1) * TILES * TILE_LEN, |scratch: &mut [f32]| {
             let (inputs, sums) = scratch.split_at_mut(chunks * TILES * TILE_LEN);
             for (chunk, to) in inputs.chunks_exact_mut(TILES * TILE_LEN).enumerate() {
                 let channels = chunk * CHANNELS..self.inputs.min((chunk + 1) * CHANNELS);
                 // SAFETY: the tiles and channels exist, and each point has room for a chunk in whole vectors.
-                unsafe { tiles.evaluate(range.clone(), channels, to.as_mut_ptr(), TILE_LEN, CHANNELS) };
+                unsafe { tiles.evaluate(range.clone(), channels, slots(to)) };
                 to[range.len() * TILE_LEN..].fill(0.0);
             }
             for vector in vectors {
@@ -97,7 +98,7 @@ impl LateWeights {
                 simd::dispatch!(self.level, |isa| self.multiply(isa, inputs, weights, sums));
                 let channels = vector * lanes..self.outputs.min((vector + 1) * lanes);
                 // SAFETY: these channels of these tiles belong to this task alone.
-                unsafe { tiles.interpolate(range.clone(), channels, sums.as_ptr(), TILE_LEN, CHANNELS) };
+                unsafe { tiles.interpolate(range.clone(), channels, slots(sums)) };
             }
         });
     }

@@ -22,7 +22,7 @@ use late::LateWeights;
 pub(super) use plan::Plan;
 #[cfg(test)]
 pub(super) use plan::Variant;
-use tiles::Tiles;
+use tiles::{Slots, Tiles};
 
 use super::direct::Direct;
 use super::{ExpectedOutput, Filters};
@@ -36,11 +36,11 @@ use crate::tensor::Buffer;
 /// The multiply-adds that are worth handing to another thread.
 const GRAIN: usize = 1 << 18;
 /// The share of the second-level cache for a block of transformed tiles.
-const BLOCK_PERCENT: usize = 45;
+const BLOCK_PERCENT: usize = 40;
 /// Limits on a block, in multiples of [`TileShape::rows`]. Each block reads all the weights, so a small one is worse
 /// than one that overflows the cache.
 const MIN_BLOCK_HEIGHT: usize = 3;
-const MAX_BLOCK_HEIGHT: usize = 4;
+const MAX_BLOCK_HEIGHT: usize = 12;
 /// The least that makes it worth a thread's while to read all the weights.
 const MIN_THREAD_HEIGHT: usize = 2;
 
@@ -116,13 +116,15 @@ impl Winograd {
         let products = channels.start / columns..channels.end.div_ceil(columns);
         let per_product = self.filters.inputs / plan.products;
         let inputs = products.start * per_product..products.end * per_product;
+        let spilled = inputs.len().next_multiple_of(tiles.level.lanes()) - inputs.len();
         let [left_stride, out_stride] =
-            [products.len() * depth, channels.len()].map(|len| len.next_multiple_of(MAX_LANES));
-        // Each point has a slot, with a spare vector. An odd number of lines spreads the slots over the cache's sets.
-        let slot_len = ((rows * left_stride.max(out_stride) / MAX_LANES + 1) | 1) * MAX_LANES;
+            [products.len() * depth + spilled, channels.len()].map(|len| len.next_multiple_of(MAX_LANES));
+        // Each point has a slot. An odd number of lines spreads the slots over the cache's sets.
+        let slot_len = ((rows * left_stride.max(out_stride) / MAX_LANES) | 1) * MAX_LANES;
         pool::with_scratch((plan.variant.points() + 1) * slot_len, |slots: &mut [f32]| {
+            let operands = Slots { start: slots[slot_len..].as_mut_ptr(), row_stride: left_stride, slot_len };
             // SAFETY: the tiles exist, and each has a row in every slot but the first.
-            unsafe { tiles.evaluate(range.clone(), inputs, slots.as_mut_ptr().add(slot_len), left_stride, slot_len) };
+            unsafe { tiles.evaluate(range.clone(), inputs, operands) };
             // The products at a point overwrite the operands of the point before.
             for point in 0..plan.variant.points() {
                 let (out, values) = slots[point * slot_len..].split_at_mut(slot_len);
@@ -133,8 +135,9 @@ impl Winograd {
                     gemm::multiply(left, right, &mut out[index * columns..], out_stride, &Epilogue::default());
                 }
             }
+            let results = Slots { start: slots.as_mut_ptr(), row_stride: out_stride, slot_len };
             // SAFETY: as above, and these channels of these tiles belong to this task alone.
-            unsafe { tiles.interpolate(range, channels, slots.as_ptr(), out_stride, slot_len) };
+            unsafe { tiles.interpolate(range, channels, results) };
         });
     }
 }

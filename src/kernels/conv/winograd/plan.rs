@@ -153,7 +153,7 @@ fn guess(filters: &Filters<'_>) -> ExpectedOutput {
 fn cycles(count: usize, rows: usize, (depth, columns): (usize, usize), overhead: f32) -> f32 {
     let level = simd::level();
     let vectors = columns.div_ceil(level.lanes());
-    let steps = vectors as f32 * (depth as f32 / 2.0 / gemm::paired_speedup(level, Some(rows), depth, columns) + 2.0);
+    let steps = gemm::row_cycles(level, rows, depth, columns);
     overlap(
         rows.max(4) as f32 * (count as f32 * steps + overhead),
         count as f32 * (depth * vectors * level.lanes()) as f32,

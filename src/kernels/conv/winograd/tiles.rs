@@ -43,13 +43,64 @@ pub(super) struct Tiles<'a> {
     spoiled: AtomicBool,
 }
 
-/// Where a tile lies in the output.
+/// Tiles that follow each other along the second side.
 #[derive(Clone, Copy)]
-struct Place {
+struct Line {
     /// Counted over the whole batch.
     plane: usize,
-    /// Among the tiles of each side.
-    index: [usize; 2],
+    /// The first output along the first side.
+    top: usize,
+    lefts: Firsts,
+}
+
+/// The first output of each of some tiles along one side.
+#[derive(Clone, Copy)]
+struct Firsts {
+    next: usize,
+    /// Which of the interleaved tiles is next.
+    phase: usize,
+    remaining: usize,
+    dilation: usize,
+    outputs: usize,
+}
+
+impl Side {
+    fn firsts(&self, tiles: Range<usize>) -> Firsts {
+        let (dilation, outputs) = (self.slide.dilation, self.outputs);
+        let phase = tiles.start % dilation;
+        Firsts { next: (tiles.start - phase) * outputs + phase, phase, remaining: tiles.len(), dilation, outputs }
+    }
+}
+
+impl Iterator for Firsts {
+    type Item = usize;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<usize> {
+        self.remaining = self.remaining.checked_sub(1)?;
+        let first = self.next;
+        (self.next, self.phase) = if self.phase + 1 < self.dilation {
+            (first + 1, self.phase + 1)
+        } else {
+            (first - self.phase + self.dilation * self.outputs, 0)
+        };
+        Some(first)
+    }
+}
+
+/// Where transformed tiles lie: a row for each tile, in a slot for each point.
+#[derive(Clone, Copy)]
+pub(super) struct Slots {
+    pub start: *mut f32,
+    pub row_stride: usize,
+    pub slot_len: usize,
+}
+
+impl Slots {
+    #[inline(always)]
+    fn skip_rows(self, rows: usize) -> Self {
+        Self { start: self.start.wrapping_add(rows * self.row_stride), ..self }
+    }
 }
 
 /// Calls a method with the sizes of the variant as constants: points and outputs across the lines, then along them.
@@ -109,48 +160,51 @@ impl<'a> Tiles<'a> {
         }
     }
 
-    /// Writes `channels` of the inputs of `tiles` at each point: a row for each tile, `stride` apart, in slots
-    /// `slot_len` apart.
+    /// Writes `channels` of each piece of the inputs of `tiles`.
     ///
     /// # Safety
-    /// The tiles and channels must exist, and each slot have room for the rows and a vector more.
-    pub unsafe fn evaluate(
-        &self,
-        tiles: Range<usize>,
-        channels: Range<usize>,
-        to: *mut f32,
-        stride: usize,
-        slot_len: usize,
-    ) {
-        for (row, place) in self.places(tiles).enumerate() {
-            let to = to.wrapping_add(row * stride);
-            // SAFETY: by the caller's promise. What a piece spills is overwritten by the next.
+    /// The tiles and channels must exist, and each row have room for the last piece in whole vectors.
+    pub unsafe fn evaluate(&self, tiles: Range<usize>, channels: Range<usize>, slots: Slots) {
+        for (row, line) in self.lines(tiles) {
+            // SAFETY: by the caller's promise.
             unsafe {
-                if self.is_stem && with_sizes!(self.evaluate_stem(place, to, slot_len)) {
-                    continue;
-                }
-                for (index, &piece) in self.plan.pieces.iter().enumerate() {
-                    with_sizes!(self.evaluate_piece(place, piece, &channels, to.add(index * channels.len()), slot_len));
+                if self.is_stem {
+                    self.evaluate_stem(line, &channels, slots.skip_rows(row));
+                } else {
+                    self.evaluate_pieces(line, &channels, slots.skip_rows(row));
                 }
             }
         }
     }
 
-    /// Writes `channels` of the outputs of `tiles`, from products laid out as `evaluate` lays out inputs.
+    unsafe fn evaluate_pieces(&self, line: Line, channels: &Range<usize>, mut slots: Slots) {
+        for &piece in &self.plan.pieces {
+            // SAFETY: by the caller's promise. What a piece spills is overwritten by the next.
+            unsafe { with_sizes!(self.evaluate_piece(line, piece, channels, slots)) };
+            slots.start = slots.start.wrapping_add(channels.len());
+        }
+    }
+
+    unsafe fn evaluate_stem(&self, line: Line, channels: &Range<usize>, slots: Slots) {
+        for (row, left) in line.lefts.enumerate() {
+            let tile = Line { lefts: Firsts { next: left, remaining: 1, ..line.lefts }, ..line };
+            // SAFETY: by the caller's promise.
+            unsafe {
+                if !with_sizes!(self.evaluate_phases(tile, slots.skip_rows(row))) {
+                    self.evaluate_pieces(tile, channels, slots.skip_rows(row));
+                }
+            }
+        }
+    }
+
+    /// Writes `channels` of the outputs of `tiles` from their products.
     ///
     /// # Safety
     /// As for `evaluate`, and nothing else may touch these outputs.
-    pub unsafe fn interpolate(
-        &self,
-        tiles: Range<usize>,
-        channels: Range<usize>,
-        from: *const f32,
-        stride: usize,
-        slot_len: usize,
-    ) {
-        for (row, place) in self.places(tiles).enumerate() {
+    pub unsafe fn interpolate(&self, tiles: Range<usize>, channels: Range<usize>, slots: Slots) {
+        for (row, line) in self.lines(tiles) {
             // SAFETY: by the caller's promise.
-            unsafe { with_sizes!(self.interpolate_tile(place, &channels, from.add(row * stride), slot_len)) }
+            unsafe { with_sizes!(self.interpolate_line(line, &channels, slots.skip_rows(row))) }
         }
     }
 
@@ -159,120 +213,100 @@ impl<'a> Tiles<'a> {
         self.spoiled.load(Ordering::Relaxed)
     }
 
-    fn places(&self, tiles: Range<usize>) -> impl Iterator<Item = Place> {
-        let [lines, per_line] = self.sides.map(|side| side.tiles);
-        let line = tiles.start / per_line;
-        let first = Place { plane: line / lines, index: [line % lines, tiles.start % per_line] };
-        let next = move |&Place { plane, index: [y, x] }: &Place| {
-            Some(match (x + 1 < per_line, y + 1 < lines) {
-                (true, _) => Place { plane, index: [y, x + 1] },
-                (false, true) => Place { plane, index: [y + 1, 0] },
-                (false, false) => Place { plane: plane + 1, index: [0, 0] },
-            })
-        };
-        std::iter::successors(Some(first), next).take(tiles.len())
-    }
-
-    /// The first output of a tile along one side.
-    #[inline(always)]
-    fn first_output(&self, place: Place, side: usize) -> usize {
-        let (tile, Side { slide, outputs, .. }) = (place.index[side], self.sides[side]);
-        match slide.dilation {
-            1 => tile * outputs,
-            dilation => tile / dilation * dilation * outputs + tile % dilation,
-        }
-    }
-
-    /// Along one side, the offset of a piece's first input, the step to the next, and which of them exist.
-    #[inline(always)]
-    fn inputs_along<const POINTS: usize>(
-        &self,
-        place: Place,
-        side: usize,
-        tap: usize,
-    ) -> (isize, usize, [bool; POINTS]) {
-        let Side { slide, input_pitch, .. } = self.sides[side];
-        let first = slide.origin(self.first_output(place, side)) + (tap * slide.dilation) as isize;
-        let step = slide.stride * slide.dilation;
-        let exist = std::array::from_fn(|point| ((first + (point * step) as isize) as usize) < slide.input);
-        (first.wrapping_mul(input_pitch as isize), step.wrapping_mul(input_pitch), exist)
+    /// Cuts `tiles` into lines, each with the number of tiles before it.
+    fn lines(&self, tiles: Range<usize>) -> impl Iterator<Item = (usize, Line)> {
+        let [across, along] = &self.sides;
+        (tiles.start / along.tiles..tiles.end.div_ceil(along.tiles)).map(move |index| {
+            let (start, y) = (index * along.tiles, index % across.tiles);
+            let within = tiles.start.saturating_sub(start)..along.tiles.min(tiles.end - start);
+            let line =
+                Line { plane: index / across.tiles, top: across.firsts(y..y + 1).next, lefts: along.firsts(within) };
+            (start.saturating_sub(tiles.start), line)
+        })
     }
 
     #[inline(always)]
     unsafe fn evaluate_piece<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
         &self,
         isa: I,
-        place: Place,
+        line: Line,
         piece: [usize; 3],
         channels: &Range<usize>,
-        to: *mut f32,
-        slot_len: usize,
+        mut slots: Slots,
     ) {
-        let (top, row_step, mut rows) = self.inputs_along::<PY>(place, 0, piece[1]);
-        let (left, column_step, columns) = self.inputs_along::<PX>(place, 1, piece[2]);
-        let mut plane = place.plane;
+        let [across, along] = self.sides;
+        let top = across.slide.origin(line.top) + (piece[1] * across.slide.dilation) as isize;
+        let (mut plane, mut rows) = (line.plane, existing::<PY>(&across.slide, top));
         if self.planes != Slide::UNIT {
             let Slide { input, output, dilation, .. } = self.planes;
             let position = (self.planes.origin(plane % output) + (piece[0] * dilation) as isize) as usize;
             (plane, rows) = if position < input { (plane / output * input + position, rows) } else { (0, [false; PY]) };
         }
-        let corner = self.input.as_ptr().wrapping_add(plane * self.plane_lens[0] + channels.start);
-        let corner = corner.wrapping_offset(top).wrapping_offset(left);
-        let last = corner.wrapping_add((PY - 1) * row_step + (PX - 1) * column_step);
-        let is_inside = rows[0] && rows[PY - 1] && columns[0] && columns[PX - 1];
+        let start = self.input.as_ptr().wrapping_add(plane * self.plane_lens[0] + channels.start);
+        let start = start.wrapping_offset(top.wrapping_mul(across.input_pitch as isize));
+        let steps = self.sides.map(|side| (side.slide.stride * side.slide.dilation).wrapping_mul(side.input_pitch));
+        let span = (PX - 1) * along.slide.stride * along.slide.dilation;
+        let reach = (PY - 1) * steps[0] + (PX - 1) * steps[1] + channels.len().next_multiple_of(I::LANES);
 
-        for at in (0..channels.len()).step_by(I::LANES) {
-            let (count, to) = (I::LANES.min(channels.len() - at), to.wrapping_add(at));
-            let (from, steps) = (corner.wrapping_add(at), [row_step, column_step]);
-            // SAFETY: only pixels inside the image are read, and the caller vouches for the slots.
+        for left in line.lefts {
+            let left = along.slide.origin(left) + (piece[2] * along.slide.dilation) as isize;
+            let corner = start.wrapping_offset(left.wrapping_mul(along.input_pitch as isize));
+            let is_inside = rows[0] && rows[PY - 1] && left >= 0 && left as usize + span < along.slide.input;
+            let at_vectors = (0..channels.len().div_ceil(I::LANES)).map(|vector| vector * I::LANES);
+            // SAFETY: only values inside the input are read, and the caller vouches for the slots.
             unsafe {
                 // Lanes past the channels are never used, so they may hold anything.
-                if is_inside && last.wrapping_add(at + I::LANES) <= self.input.as_ptr_range().end {
-                    transform::<I, PY, PX>(
-                        isa,
-                        from,
-                        steps,
-                        to,
-                        slot_len,
-                        #[inline(always)]
-                        |_, _, from| isa.read(from),
-                    );
+                if is_inside && corner.wrapping_add(reach) <= self.input.as_ptr_range().end {
+                    for at in at_vectors {
+                        transform::<I, PY, PX>(
+                            isa,
+                            corner.add(at),
+                            steps,
+                            slots.start.add(at),
+                            slots.slot_len,
+                            #[inline(always)]
+                            |_, _, from| isa.read(from),
+                        );
+                    }
                 } else {
-                    transform::<I, PY, PX>(
-                        isa,
-                        from,
-                        steps,
-                        to,
-                        slot_len,
-                        #[inline(always)]
-                        |y, x, from| {
-                            if rows[y] && columns[x] { isa.read_partial(from, count) } else { isa.zero() }
-                        },
-                    );
+                    let columns = existing::<PX>(&along.slide, left);
+                    for at in at_vectors {
+                        let count = I::LANES.min(channels.len() - at);
+                        transform::<I, PY, PX>(
+                            isa,
+                            corner.wrapping_add(at),
+                            steps,
+                            slots.start.add(at),
+                            slots.slot_len,
+                            #[inline(always)]
+                            |y, x, from| {
+                                if rows[y] && columns[x] { isa.read_partial(from, count) } else { isa.zero() }
+                            },
+                        );
+                    }
                 }
             }
+            slots = slots.skip_rows(1);
         }
     }
 
-    /// Evaluates all pieces of a stem at once, and returns true, unless the tile is near a border.
+    /// Evaluates all pieces of one tile of a stem at once, and returns true, unless it is near a border.
     #[inline(always)]
-    unsafe fn evaluate_stem<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
+    unsafe fn evaluate_phases<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
         &self,
         isa: I,
-        place: Place,
-        to: *mut f32,
-        slot_len: usize,
+        tile: Line,
+        slots: Slots,
     ) -> bool {
-        let [across, along] = self.sides;
-        let (top, left) =
-            (across.slide.origin(self.first_output(place, 0)), along.slide.origin(self.first_output(place, 1)));
-        let is_inside = |first: isize, len: usize, side: Side| first >= 0 && first as usize + len <= side.slide.input;
+        let [across, along] = &self.sides;
+        let (top, left) = (across.slide.origin(tile.top), along.slide.origin(tile.lefts.next));
+        let is_inside = |first: isize, len: usize, side: &Side| first >= 0 && first as usize + len <= side.slide.input;
         if const { PY < 6 } || !is_inside(top, 2 * PY, across) || !is_inside(left, 2 * PX, along) {
             return false;
         }
         // A vector takes two pixels from one line and, in the lanes after them, two from the next.
         let corner =
-            place.plane * self.plane_lens[0] + top as usize * across.input_pitch + left as usize * along.input_pitch;
+            tile.plane * self.plane_lens[0] + top as usize * across.input_pitch + left as usize * along.input_pitch;
         let steps = [2 * across.input_pitch, 2 * along.input_pitch];
         let (upper, to_lower) = (isa.first_lanes(steps[1]), across.input_pitch - steps[1]);
         if corner + (PY - 1) * steps[0] + (PX - 1) * steps[1] + to_lower + I::LANES > self.input.len() {
@@ -284,8 +318,8 @@ impl<'a> Tiles<'a> {
                 isa,
                 self.input.as_ptr().add(corner),
                 steps,
-                to,
-                slot_len,
+                slots.start,
+                slots.slot_len,
                 #[inline(always)]
                 |_, _, from| isa.select(upper, isa.read(from), isa.read(from.add(to_lower))),
             );
@@ -294,89 +328,124 @@ impl<'a> Tiles<'a> {
     }
 
     #[inline(always)]
-    unsafe fn interpolate_tile<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
+    unsafe fn interpolate_line<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
         &self,
         isa: I,
-        place: Place,
+        line: Line,
         channels: &Range<usize>,
-        from: *const f32,
-        slot_len: usize,
+        mut slots: Slots,
     ) {
         let [across, along] = self.sides;
-        let (top, left) = (self.first_output(place, 0), self.first_output(place, 1));
-        let pitch = [across.slide.dilation * across.output_pitch, along.slide.dilation * along.output_pitch];
-        let corner =
-            place.plane * self.plane_lens[1] + top * across.output_pitch + left * along.output_pitch + channels.start;
-        let rows = (0..OY).take_while(|y| top + y * across.slide.dilation < across.slide.output).count();
-        let columns = (0..OX).take_while(|x| left + x * along.slide.dilation < along.slide.output).count();
-        let out = self.out.as_mut_ptr().wrapping_add(corner);
-        let addend = match self.epilogue.addend {
-            Addend::Values(values) => Some(values[corner..].as_ptr()),
-            _ => None,
+        let pitch = self.sides.map(|side| side.slide.dilation * side.output_pitch);
+        let start = line.plane * self.plane_lens[1] + line.top * across.output_pitch + channels.start;
+        let present = |most: usize, first: usize, slide: &Slide| {
+            if first + (most - 1) * slide.dilation < slide.output {
+                most
+            } else {
+                (slide.output - first).div_ceil(slide.dilation)
+            }
         };
-        let bounds = self.epilogue.activation.bounds();
-        let (low, high) = bounds.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
+        let rows = present(OY, line.top, &across.slide);
+        let Epilogue { bias, addend, activation } = *self.epilogue;
+        let (low, high) = activation.bounds().unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
         let mut all_squares = isa.zero();
 
-        for at in (0..channels.len()).step_by(I::LANES) {
-            let count = I::LANES.min(channels.len() - at);
-            let bias = match self.epilogue.bias {
-                Some(bias) => isa.load_partial(&bias[channels.start + at..]),
-                None => isa.zero(),
-            };
-            // As in `transform`.
-            let (pitch, slot_len) = black_box((pitch, slot_len));
-            let mut half = [[isa.zero(); OX]; PY];
-            for y in 0..PY {
-                let mut row = [isa.zero(); PX];
-                for x in 0..PX {
-                    // SAFETY: the caller vouches for the slots.
-                    row[x] = unsafe { isa.read(from.add((y * PX + x) * slot_len + at)) };
-                }
-                half[y] = points::interpolate(isa, row);
-            }
-            let mut squares = isa.zero();
-            for x in 0..OX {
-                let mut column = [isa.zero(); PY];
-                for y in 0..PY {
-                    column[y] = half[y][x];
-                }
-                let column = points::interpolate::<I, PY, OY>(isa, column);
-                // Every point reaches one of the four corners.
-                if x == 0 || x + 1 == OX {
-                    squares = isa.mul_add(column[0], column[0], isa.mul_add(column[OY - 1], column[OY - 1], squares));
-                }
-                for y in 0..OY {
-                    if y < rows && x < columns {
-                        let (at, mut value) = (y * pitch[0] + x * pitch[1] + at, isa.add(column[y], bias));
-                        // SAFETY: the pixel is inside the image.
-                        unsafe {
-                            if let Some(addend) = addend {
-                                value = isa.add(value, isa.read_partial(addend.add(at), count));
+        for left in line.lefts {
+            let (corner, columns) = (start + left * along.output_pitch, present(OX, left, &along.slide));
+            for at in (0..channels.len().div_ceil(I::LANES)).map(|vector| vector * I::LANES) {
+                let count = I::LANES.min(channels.len() - at);
+                // As in `transform`.
+                let (pitch, slot_len) = black_box((pitch, slots.slot_len));
+                // SAFETY: the caller vouches for the slots.
+                let (mut tile, squares) =
+                    unsafe { interpolate::<I, PY, OY, PX, OX>(isa, slots.start.add(at), slot_len) };
+                all_squares = isa.add(all_squares, lanes::fill_rest(isa, squares, count, 0.0));
+                // SAFETY: `new` checked the lengths, and only pixels inside the image are touched.
+                unsafe {
+                    let bias = match bias {
+                        Some(bias) => isa.read_partial(bias.as_ptr().add(channels.start + at), count),
+                        None => isa.zero(),
+                    };
+                    macro_rules! finish {
+                        ($rows:expr, $columns:expr, $count:expr) => {
+                            if let Addend::Values(addend) = addend {
+                                finish!(@each $rows, $columns, |value, offset| {
+                                    *value = isa.add(*value, lanes::read(isa, addend.as_ptr().add(offset), $count))
+                                });
                             }
-                            isa.write_partial(out.add(at), count, math::clamp(isa, value, low, high));
-                        }
+                            finish!(@each $rows, $columns, |value, offset| {
+                                let value = math::clamp(isa, isa.add(*value, bias), low, high);
+                                lanes::write(isa, self.out.as_mut_ptr().add(offset), $count, value)
+                            });
+                        };
+                        (@each $rows:expr, $columns:expr, |$value:ident, $offset:ident| $body:expr) => {
+                            for x in 0..OX {
+                                for y in 0..OY {
+                                    if y < $rows && x < $columns {
+                                        let ($value, $offset) = (&mut tile[x][y], corner + y * pitch[0] + x * pitch[1] + at);
+                                        $body;
+                                    }
+                                }
+                            }
+                        };
+                    }
+                    if rows == OY && columns == OX && count == I::LANES {
+                        finish!(OY, OX, I::LANES);
+                    } else {
+                        finish!(rows, columns, count);
                     }
                 }
             }
-            all_squares = isa.add(all_squares, lanes::fill_rest(isa, squares, count, 0.0));
+            for y in (0..rows).filter(|_| activation.bounds().is_none()) {
+                // SAFETY: these are the pixels just written.
+                unsafe {
+                    let first = self.out.as_mut_ptr().add(corner + y * pitch[0]);
+                    activation.apply_rows(self.level, first, columns, channels.len(), pitch[1]);
+                }
+            }
+            slots = slots.skip_rows(1);
         }
         if isa.any(isa.is_nan(isa.sub(all_squares, all_squares))) {
             self.spoiled.store(true, Ordering::Relaxed);
         }
-        for y in (0..rows).filter(|_| bounds.is_none()) {
-            // SAFETY: these are the pixels just written.
-            unsafe {
-                self.epilogue.activation.apply_rows(
-                    self.level,
-                    out.add(y * pitch[0]),
-                    columns,
-                    channels.len(),
-                    pitch[1],
-                )
-            };
-        }
     }
+}
+
+/// Which inputs of a tile that starts at `first` lie inside the image.
+#[inline(always)]
+fn existing<const POINTS: usize>(slide: &Slide, first: isize) -> [bool; POINTS] {
+    std::array::from_fn(|point| ((first + (point * slide.stride * slide.dilation) as isize) as usize) < slide.input)
+}
+
+/// The outputs of one tile, column by column, and a sum of squares that overflows if any product is enormous.
+#[inline(always)]
+unsafe fn interpolate<I: Isa, const PY: usize, const OY: usize, const PX: usize, const OX: usize>(
+    isa: I,
+    from: *const f32,
+    slot_len: usize,
+) -> ([[I::F32; OY]; OX], I::F32) {
+    let mut half = [[isa.zero(); OX]; PY];
+    for y in 0..PY {
+        let mut row = [isa.zero(); PX];
+        for x in 0..PX {
+            // SAFETY: the caller vouches for the slots.
+            row[x] = unsafe { isa.read(from.add((y * PX + x) * slot_len)) };
+        }
+        half[y] = points::interpolate(isa, row);
+    }
+    let (mut tile, mut squares) = ([[isa.zero(); OY]; OX], isa.zero());
+    for x in 0..OX {
+        let mut column = [isa.zero(); PY];
+        for y in 0..PY {
+            column[y] = half[y][x];
+        }
+        tile[x] = points::interpolate(isa, column);
+    }
+    // Every point reaches one of the four corners.
+    for corner in [tile[0][0], tile[0][OY - 1], tile[OX - 1][0], tile[OX - 1][OY - 1]] {
+        squares = isa.mul_add(corner, corner, squares);
+    }
+    (tile, squares)
 }
 
 /// Evaluates the vectors that `read` gives for the positions `steps` apart from `from` on, into slots from `to` on.
