@@ -7,9 +7,10 @@ use std::slice;
 
 use numpy::npyffi::{self, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use onnxifi::tensor::{DType, Shape, TensorView, TensorViewMut, element_count};
+use onnxifi::tensor::{Buffer, DType, Shape, TensorView, TensorViewMut, element_count};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyCapsule;
 
 use crate::errors::Result;
 
@@ -68,6 +69,28 @@ pub struct NewArray<'py>(Array<'py>);
 
 impl<'py> NewArray<'py> {
     pub fn new(py: Python<'py>, dtype: DType, shape: &[usize]) -> Result<Self> {
+        // SAFETY: without memory of ours, NumPy allocates its own.
+        unsafe { Self::over(py, dtype, shape, ptr::null_mut()) }
+    }
+
+    /// An array whose elements are those in `buffer`, which it keeps until Python drops it.
+    pub fn adopting(py: Python<'py>, dtype: DType, shape: &[usize], mut buffer: Buffer) -> Result<Self> {
+        let data = TensorViewMut::new(dtype, shape, buffer.bytes_mut())?.bytes_mut().as_mut_ptr();
+        let owner = PyCapsule::new_with_value(py, buffer, c"glow_onnxifi.buffer")?;
+        // SAFETY: the view has checked the size and alignment, and moving a buffer does not move its memory. The array
+        // takes over the reference to the owner, also when that call fails.
+        unsafe {
+            let array = Self::over(py, dtype, shape, data)?;
+            match PY_ARRAY_API.PyArray_SetBaseObject(py, array.0.object.as_array_ptr(), owner.into_ptr()) {
+                0 => Ok(array),
+                _ => Err(PyErr::fetch(py).into()),
+            }
+        }
+    }
+
+    /// # Safety
+    /// `data` is null, or aligned memory for all elements that outlives the array and that nothing else uses.
+    unsafe fn over(py: Python<'py>, dtype: DType, shape: &[usize], data: *mut u8) -> Result<Self> {
         assert!(dtype != DType::String, "an array of objects cannot be written as bytes");
         element_count(shape)?;
         let descriptor = descriptor(py, dtype)?.clone().into_dtype_ptr();
@@ -76,8 +99,10 @@ impl<'py> NewArray<'py> {
         let object = unsafe {
             let class = npyffi::get_type_object(py, NpyTypes::PyArray_Type);
             let (rank, sizes) = (shape.len() as _, shape.as_ptr().cast_mut().cast());
-            let (strides, data, base) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-            let object = PY_ARRAY_API.PyArray_NewFromDescr(py, class, descriptor, rank, sizes, strides, data, 0, base);
+            let flags = if data.is_null() { 0 } else { npyffi::NPY_ARRAY_WRITEABLE };
+            let (strides, data, base) = (ptr::null_mut(), data.cast(), ptr::null_mut());
+            let object =
+                PY_ARRAY_API.PyArray_NewFromDescr(py, class, descriptor, rank, sizes, strides, data, flags, base);
             Bound::from_owned_ptr_or_err(py, object)?.cast_into_unchecked()
         };
         Ok(Self(Array::checked(object, dtype)))

@@ -105,7 +105,7 @@ impl NativeSession {
         let selection = loaded.select(&output_names.unwrap_or_default())?;
         let (outputs, times) = loaded.with_inputs(input_feed, |inputs| {
             let (values, times) = py.detach(|| loaded.session.run_profiled(inputs))?;
-            Ok((loaded.results(py, inputs, &values)?, times))
+            Ok((loaded.results(py, inputs, values)?, times))
         })?;
         let steps = times.iter().map(|time| {
             let (start, duration) = ((time.start - times[0].start).as_secs_f64(), time.duration.as_secs_f64());
@@ -256,7 +256,7 @@ impl Loaded {
                 self.run_into_arrays(py, inputs, self.output_shapes.get_or_init(|| shapes))
             }
             Some(shapes) => self.run_into_arrays(py, inputs, &shapes),
-            None => self.results(py, inputs, &py.detach(|| self.session.run_values(inputs))?),
+            None => self.results(py, inputs, py.detach(|| self.session.run_values(inputs))?),
         }
     }
 
@@ -274,7 +274,7 @@ impl Loaded {
         let is_plain = self.has_plain_outputs && self.session.outputs().iter().all(|port| port.map_keys.is_none());
         let shapes = if is_plain { self.session.output_shapes(inputs)? } else { None };
         let Some(shapes) = shapes else {
-            return self.results(py, inputs, &py.detach(|| self.session.run_values(inputs))?);
+            return self.results(py, inputs, py.detach(|| self.session.run_values(inputs))?);
         };
         let allocate = |(port, shape): (&Port, &Shape)| placement.allocate(port.ty.dtype(), shape);
         let arrays = self.session.outputs().iter().zip(&shapes).map(allocate).collect::<Result<Vec<_>>>()?;
@@ -284,15 +284,15 @@ impl Loaded {
     }
 
     /// Results that the library allocated on the host, in the memory where a caller with these inputs expects them.
-    fn results<'py>(&self, py: Python<'py>, inputs: &[Input<'_>], values: &[Value]) -> Result<PerPort<Object<'py>>> {
+    fn results<'py>(&self, py: Python<'py>, inputs: &[Input<'_>], values: Vec<Value>) -> Result<PerPort<Object<'py>>> {
         let placement = self.placement_for(inputs);
-        let result = |(value, port): (&Value, &Port)| match (value, placement) {
+        let result = |(value, port): (Value, &Port)| match (&value, placement) {
             (Value::Tensor(tensor), Some(placement)) if has_same_bytes(tensor.dtype()) && port.map_keys.is_none() => {
                 Ok(Bound::new(py, placement.upload(tensor.view()?)?)?.into_any())
             }
             _ => to_python(py, value),
         };
-        values.iter().zip(self.session.outputs()).map(result).collect()
+        values.into_iter().zip(self.session.outputs()).map(result).collect()
     }
 
     fn run_into_arrays<'py>(

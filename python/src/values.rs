@@ -99,11 +99,20 @@ fn convert<'py>(function: &str, value: &Bound<'py, PyAny>, dtype: DType) -> Resu
     })
 }
 
-/// Always a copy, since a result may share its elements with a weight or with another result.
-pub fn to_python<'py>(py: Python<'py>, value: &Value) -> Result<Bound<'py, PyAny>> {
+/// A large result that owns its memory hands it to NumPy. Any other is copied, since it may share its elements with a
+/// weight or with another result.
+pub fn to_python<'py>(py: Python<'py>, value: Value) -> Result<Bound<'py, PyAny>> {
+    const ADOPTED_FROM_BYTES: usize = 1 << 14;
     match value {
         Value::None => Ok(py.None().into_bound(py)),
-        Value::Tensor(tensor) => to_array(py, tensor),
+        Value::Tensor(tensor) if tensor.bytes().len() >= ADOPTED_FROM_BYTES && has_same_bytes(tensor.dtype()) => {
+            let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+            match tensor.into_buffer() {
+                Ok(buffer) => Ok(NewArray::adopting(py, dtype, &shape, buffer)?.finish()),
+                Err(shared) => to_array(py, &shared),
+            }
+        }
+        Value::Tensor(tensor) => to_array(py, &tensor),
         Value::Sequence(tensors) => {
             let arrays = tensors.iter().map(|tensor| to_array(py, tensor)).collect::<Result<Vec<_>>>()?;
             Ok(PyList::new(py, arrays)?.into_any())

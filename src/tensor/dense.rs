@@ -230,6 +230,14 @@ impl Tensor {
         }
     }
 
+    /// The tensor's memory, if nothing else shares it; else the tensor back.
+    pub fn into_buffer(mut self) -> Result<Buffer, Self> {
+        match Arc::get_mut(&mut self.storage) {
+            Some(Storage::Owned(buffer)) => Ok(std::mem::take(buffer)),
+            _ => Err(self),
+        }
+    }
+
     /// Equal for tensors that share their elements.
     pub fn storage_id(&self) -> usize {
         Arc::as_ptr(&self.storage).addr()

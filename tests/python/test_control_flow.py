@@ -31,6 +31,24 @@ def test_branches_give_different_sizes():
     check(graph, {"c": True, "x": ROWS}, {"c": False, "x": ROWS}, {"c": True, "x": ROWS[:0]})
 
 
+def test_large_results_of_a_branch_are_the_callers_own():
+    graph = """g (bool c, float[n] x) => (float[?] y, float[?] twin, float[?] handed_on) {
+        y, handed_on = If(c) <
+            then_branch = t () => (float[?] a, float[?] b) { a = Concat<axis = 0>(x, x)  b = Identity(x) },
+            else_branch = e () => (float[?] p, float[?] q) { p = Neg(x)  q = Abs(x) }
+        >
+        twin = Identity(y)
+    }"""
+    x, session = np.arange(100_000, dtype=np.float32), InferenceSession(parse(graph).SerializeToString())
+    results = [result for c in (True, False) for result in session.run(None, {"c": np.array(c), "x": x})]
+    del session
+    for shift, result in enumerate(results):
+        result += shift
+    plain = np.arange(100_000, dtype=np.float32)
+    expected = [np.tile(plain, 2), np.tile(plain, 2), plain, -plain, -plain, plain]
+    assert_close([x, *results], [plain, *(array + shift for shift, array in enumerate(expected))], 0, 0)
+
+
 def test_branches_give_different_ranks():
     graph = """g (float[n, 3] x) => (float[?] y) <int64[1] first = {0}, int64[1] one = {1}, int64[1] flat = {-1}> {
         size = Shape<end = 1>(x)

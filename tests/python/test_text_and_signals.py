@@ -72,6 +72,14 @@ def test_short_time_transform_of_any_length():
     assert_matches_peer(*one_node("STFT", inputs, open_axes=(0, 1)), tolerance=1e-4)
 
 
+def test_the_bins_of_a_steady_signal_have_a_phase_and_silence_stays_zero():
+    signal = np.repeat(np.float32([0.25, 0]), 20).reshape(2, 20, 1)
+    (steady, silent), *_ = run(*one_node("STFT", [signal, Weight(5), None, Weight(20)]))
+    np.testing.assert_allclose(steady[0], [[5, 0]] + [[0, 0]] * 10, atol=1e-12)
+    assert np.isfinite(np.arctan(steady[..., 1] / steady[..., 0])).all()
+    assert not silent.any()
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_draws_follow_their_distributions(backend):
     (normal,) = run(*one_node("RandomNormal", [], shape=[DRAWS], mean=2.0, scale=3.0, seed=1.0), backend)

@@ -168,13 +168,31 @@ pub(super) struct Regions(Vec<Program>);
 
 impl RunRegions for Regions {
     fn run(&self, region: usize, inputs: &[Value], bindings: &mut Bindings) -> Result<Vec<Value>> {
+        self.run_on(region, &inputs.iter().cloned().map(Input::Owned).collect::<Vec<_>>(), bindings)
+    }
+}
+
+/// Runs each region on its share of `captures`, instead of the values that the operator passes.
+pub(super) struct Lending<'a> {
+    pub regions: &'a Regions,
+    pub captures: &'a [Input<'a>],
+}
+
+impl RunRegions for Lending<'_> {
+    fn run(&self, region: usize, inputs: &[Value], bindings: &mut Bindings) -> Result<Vec<Value>> {
+        let first: usize = self.regions.0[..region].iter().map(|earlier| earlier.input_dims.len()).sum();
+        self.regions.run_on(region, &self.captures[first..][..inputs.len()], bindings)
+    }
+}
+
+impl Regions {
+    fn run_on(&self, region: usize, inputs: &[Input<'_>], bindings: &mut Bindings) -> Result<Vec<Value>> {
         let program = &self.0[region];
-        let inputs: Vec<Input<'_>> = inputs.iter().cloned().map(Input::Owned).collect();
-        for (dims, input) in program.input_dims.iter().zip(&inputs) {
+        for (dims, input) in program.input_dims.iter().zip(inputs) {
             bindings.bind_shape(&program.input_symbols, dims, input.layout().map_or(&[], |(_, shape)| shape));
         }
         let mut outputs: Vec<Output<'_>> = program.plan.outputs.iter().map(|_| Output::Owned(None)).collect();
-        program.execute(&inputs, &mut outputs, bindings, None)?;
+        program.execute(inputs, &mut outputs, bindings, None)?;
         Ok(outputs.into_iter().filter_map(Output::into_value).collect())
     }
 }

@@ -6,11 +6,12 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use super::kernel::{Call, Kernel};
-use super::program::{Action, Method, Program};
+use super::program::{Action, Lending, Method, Program};
 use super::workspace::{Slot, Workspace};
 use crate::backend::OperatorTime;
 use crate::error::{Context, Result};
-use crate::ir::Evaluation;
+use crate::ir::ops::If;
+use crate::ir::{Evaluation, RunRegions};
 use crate::plan::{Operand, Place, Step};
 use crate::tensor::{Bindings, Buffer, Input, Output, Tensor, TensorView, TensorViewMut, Value};
 use crate::{check, error};
@@ -75,7 +76,13 @@ impl<'output> Run<'_, '_, 'output> {
                 result
             }
             Method::Reference { op, output_types, regions } => {
-                let inputs = step.inputs.iter().map(|input| self.value(input)).collect::<Result<Vec<_>>>()?;
+                // An If only hands its captures on, so its branch can read them where they lie.
+                let (read, handed_on) = step.inputs.split_at(op.downcast::<If>().map_or(step.inputs.len(), |_| 1));
+                let mut inputs = read.iter().map(|input| self.value(input)).collect::<Result<Vec<_>>>()?;
+                inputs.resize(step.inputs.len(), Value::None);
+                let captures = handed_on.iter().map(|input| self.lend(input)).collect::<Result<Vec<_>>>()?;
+                let lending = Lending { regions, captures: &captures };
+                let regions: &dyn RunRegions = if captures.is_empty() { regions } else { &lending };
                 let results = Evaluation { inputs: &inputs, output_types, bindings, regions }.apply(&**op)?;
                 for (output, result) in step.outputs.iter().zip(results) {
                     if let Place::Owned(owned) = output.place {
@@ -175,6 +182,16 @@ impl<'output> Run<'_, '_, 'output> {
             },
         };
         Ok(TensorView::trusted(operand.dtype, self.shape(operand), bytes))
+    }
+
+    /// An operand as the input of a region, without a copy.
+    fn lend(&self, operand: &Operand) -> Result<Input<'_>> {
+        let is_owned = match operand.place {
+            Place::Owned(_) | Place::Constant(_) => true,
+            Place::Input(index) => operand.shape.is_none() || matches!(self.inputs[index], Input::Owned(_)),
+            _ => false,
+        };
+        if is_owned { self.value(operand).map(Input::Owned) } else { self.view(operand).map(Input::Borrowed) }
     }
 
     /// An operand in owned form, which copies it unless it has an owner already.
