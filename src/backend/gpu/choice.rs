@@ -1,12 +1,16 @@
 //! Chooses among the recipes for one node.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::device::Device;
-use super::driver::Routine;
-use super::generate::{Recipe, Stage};
+use super::driver::{Problem, Routine};
+use super::generate::{PerRun, Recipe, Stage};
 use crate::options::KernelChoice;
 use crate::tensor::Bindings;
+
+/// With symbolic sizes, a recipe is compiled if it is the best when all symbols have one of these values.
+const TYPICAL_SIZES: &[i64] = &[1, 2, 4, 8, 16, 32, 64, 256];
 
 /// A recipe that can run with some sizes.
 pub(super) struct Choice {
@@ -15,33 +19,55 @@ pub(super) struct Choice {
     pub routine: Option<Arc<dyn Routine>>,
 }
 
-fn uses_library(recipe: &Recipe) -> bool {
-    recipe.stages.iter().any(|stage| matches!(stage, Stage::Library { .. }))
+fn problem_of(recipe: &Recipe) -> Option<&PerRun<Option<Problem>>> {
+    recipe.stages.iter().find_map(|stage| if let Stage::Library { problem, .. } = stage { Some(problem) } else { None })
 }
 
-/// The recipes that can run with these sizes, best first. A library is loaded only when the iteration reaches it.
-pub(super) fn ranked<'a>(
+/// The recipes that the options allow, with their positions, best first.
+fn ranked<'a>(
+    device: &Device,
+    recipes: impl Iterator<Item = &'a Recipe>,
+    bindings: &Bindings,
+) -> Vec<(usize, &'a Recipe)> {
+    let cost = |recipe: &Recipe| match (device.choice, problem_of(recipe)) {
+        (KernelChoice::Libraries, Some(_)) => Some(0.0),
+        (KernelChoice::Generated, Some(_)) => None,
+        _ => Some(recipe.cost.as_ref().and_then(|cost| cost(bindings)).unwrap_or(f64::MAX)),
+    };
+    let mut costs: Vec<_> = recipes.enumerate().filter_map(|(at, recipe)| Some((cost(recipe)?, at, recipe))).collect();
+    costs.sort_by(|a, b| a.0.total_cmp(&b.0));
+    costs.into_iter().map(|(_, at, recipe)| (at, recipe)).collect()
+}
+
+/// The recipes that can run with these sizes, best first. A library is asked only when the iteration reaches it.
+pub(super) fn choices<'a>(
     device: &'a Device,
     recipes: impl Iterator<Item = &'a Recipe>,
     bindings: &'a Bindings,
 ) -> impl Iterator<Item = Choice> + 'a {
-    let cost = |recipe: &Recipe| match device.choice {
-        KernelChoice::Libraries if uses_library(recipe) => 0.0,
-        _ => recipe.cost.as_ref().and_then(|cost| cost(bindings)).unwrap_or(f64::MAX),
-    };
-    let allowed =
-        recipes.enumerate().filter(|(_, recipe)| device.choice != KernelChoice::Generated || !uses_library(recipe));
-    let mut costs: Vec<_> = allowed.map(|(index, recipe)| (cost(recipe), index, recipe)).collect();
-    costs.sort_by(|a, b| a.0.total_cmp(&b.0));
-    costs.into_iter().filter_map(|(_, index, recipe)| {
-        let problem = recipe.stages.iter().find_map(|stage| match stage {
-            Stage::Library { problem, .. } => Some(problem(bindings)),
-            Stage::Kernel(_) => None,
-        });
-        let routine = match problem {
-            Some(problem) => Some(device.driver.routine(&problem?)?),
+    ranked(device, recipes, bindings).into_iter().filter_map(|(at, recipe)| {
+        let routine = match problem_of(recipe) {
+            Some(problem) => Some(device.driver.routine(&problem(bindings)?)?),
             None => None,
         };
-        Some(Choice { recipe: index, routine })
+        Some(Choice { recipe: at, routine })
     })
+}
+
+/// The positions of the recipes that are worth compiling for a node whose sizes mention `symbols` symbols or none.
+pub(super) fn worth_keeping(device: &Device, recipes: &[Recipe], symbols: Option<usize>) -> BTreeSet<usize> {
+    match (device.choice, symbols) {
+        (KernelChoice::Measured, _) => (0..recipes.len()).collect(),
+        (_, None) => {
+            choices(device, recipes.iter(), &Bindings::default()).take(1).map(|choice| choice.recipe).collect()
+        }
+        // A library may refuse a run's sizes, so the best generated kernel stays beside it.
+        (_, Some(symbols)) => (TYPICAL_SIZES.iter())
+            .flat_map(|&size| {
+                let mut order = ranked(device, recipes.iter(), &Bindings::uniform(symbols, size));
+                order.truncate(order.iter().take_while(|(_, recipe)| problem_of(recipe).is_some()).count() + 1);
+                order.into_iter().map(|(at, _)| at)
+            })
+            .collect(),
+    }
 }

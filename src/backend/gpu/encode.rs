@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::choice::{Choice, ranked};
+use super::choice::{Choice, choices};
 use super::device::{ALIGNMENT, Device, Memory};
 use super::driver::{Command, Launch, Location, Queue, Recording};
 use super::fault::Record;
@@ -164,7 +164,7 @@ impl Encoder<'_> {
             _ => 1,
         };
         let mut candidates = Vec::new();
-        for choice in ranked(device, action.variants.iter().map(|variant| &variant.recipe), &bindings).take(wanted) {
+        for choice in choices(device, action.variants.iter().map(|variant| &variant.recipe), &bindings).take(wanted) {
             let (recipe, mut room) = (&action.variants[choice.recipe].recipe, Packer::default());
             for buffer in recipe.buffers() {
                 let shape = match *buffer {
@@ -289,6 +289,8 @@ impl Encoder<'_> {
 fn measure(commands: &[Command], queue: &mut dyn Queue) -> Result<Duration> {
     const REPEATS: usize = 16;
     let repeated: Vec<Command> = commands.iter().cycle().take(REPEATS * commands.len()).cloned().collect();
+    // Libraries load their kernels on the first call, which they cannot do while it is recorded.
+    queue.submit(commands)?;
     let (recording, mut least) = (queue.record(&repeated)?, Duration::MAX);
     for _ in 0..3 {
         let start = Instant::now();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
-use super::choice::ranked;
+use super::choice::worth_keeping;
 use super::device::{Device, Memory};
 use super::driver::{Function, Location};
 use super::generate::{self, Buffer, Recipe};
@@ -17,8 +17,7 @@ use super::weights::Weights;
 use crate::backend::{Executable, Request};
 use crate::error::{Context, Result};
 use crate::ir::{Graph, Node};
-use crate::options::KernelChoice;
-use crate::plan::{NOMINAL_SIZE, Operand, Place, Plan, Step};
+use crate::plan::{Operand, Place, Plan, Step};
 use crate::tensor::{Bindings, Dim, Tensor};
 use crate::{check, error, pool};
 
@@ -101,19 +100,7 @@ fn useful_recipes(graph: &Graph, node: &Node, device: &Device) -> Result<Vec<Rec
         .chain(&node.outputs)
         .flat_map(|&value| graph.dims(value))
         .all(|dim| dim.as_fixed().is_some());
-    // A recipe is kept if it is the best at any of a few typical sizes. A library that takes those may still refuse a
-    // run's, so the best generated kernel stays too.
-    let sizes: &[i64] = if has_fixed_sizes { &[1] } else { &[1, 4, 16, NOMINAL_SIZE, 256] };
-    let mut kept = BTreeSet::new();
-    for &size in sizes {
-        let bindings = Bindings::uniform(graph.symbol_count(), size);
-        for choice in ranked(device, recipes.iter(), &bindings) {
-            kept.insert(choice.recipe);
-            if device.choice != KernelChoice::Measured && (has_fixed_sizes || choice.routine.is_none()) {
-                break;
-            }
-        }
-    }
+    let kept = worth_keeping(device, &recipes, (!has_fixed_sizes).then(|| graph.symbol_count()));
     Ok(recipes.into_iter().enumerate().filter(|(index, _)| kept.contains(index)).map(|(_, recipe)| recipe).collect())
 }
 

@@ -13,9 +13,9 @@ const LANES: usize = 16;
 /// The queries of one thread. More of them reuse each key better, but leave fewer groups.
 const OWN_QUERIES: [usize; 2] = [1, 4];
 
-const LAUNCH_NANOSECONDS: f64 = 2500.0;
+const LAUNCH_NANOSECONDS: f64 = 1900.0;
 /// Of one compute unit, by [`OWN_QUERIES`], and then on tensor cores.
-const OPERATIONS_PER_NANOSECOND: [f64; 2] = [70.0, 160.0];
+const OPERATIONS_PER_NANOSECOND: [f64; 2] = [80.0, 125.0];
 const LIBRARY_OPERATIONS_PER_NANOSECOND: f64 = 1000.0;
 
 pub(super) fn attention(site: &Site<'_>) -> Option<Vec<Recipe>> {

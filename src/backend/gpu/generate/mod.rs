@@ -52,7 +52,7 @@ pub struct Kernel {
     pub threads: usize,
 }
 
-type PerRun<T> = Box<dyn Fn(&Bindings) -> T + Send + Sync>;
+pub type PerRun<T> = Box<dyn Fn(&Bindings) -> T + Send + Sync>;
 
 pub enum Stage {
     Kernel(Kernel),

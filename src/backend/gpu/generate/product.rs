@@ -15,7 +15,8 @@ use crate::tensor::{Bindings, DType, Dim};
 const MIN_TILED_FILTERS: usize = 8;
 /// A split of the depth takes at least this many rounds of a tile.
 const MIN_SPLIT_STEPS: usize = 2;
-const TENSOR_CORE_SPEEDUP: f64 = 5.0;
+/// The libraries' rates as shares of the float32 peak: for products and convolutions, then on tensor cores.
+const LIBRARY_EFFICIENCY: [[f64; 2]; 2] = [[0.72, 0.5], [2.2, 2.2]];
 
 enum Form<'a> {
     /// Where each matrix of the batch starts in A and in B.
@@ -73,9 +74,9 @@ pub(super) fn convolution(site: &Site<'_>) -> Option<Vec<Recipe>> {
 }
 
 /// Lets the product kernel use the tensor cores, if the user allows their rounding.
-fn offer_tensor_cores(site: &Site<'_>, source: &mut Source<'_>) {
+fn offer_tensor_cores(site: &Site<'_>, source: &mut Source<'_>) -> bool {
     let (shape, operand) = match (site.target.device.dialect, site.target.precision) {
-        (Dialect::OpenCl, _) | (_, Precision::Float32) => return,
+        (Dialect::OpenCl, _) | (_, Precision::Float32) => return false,
         (_, Precision::Tf32) => ("m16n8k8", "tf32"),
         (_, Precision::Float16) => ("m16n8k16", "f16"),
         (_, Precision::BFloat16) => ("m16n8k16", "bf16"),
@@ -84,6 +85,7 @@ fn offer_tensor_cores(site: &Site<'_>, source: &mut Source<'_>) {
     source.define("MMA_TYPE", format!("{operand:?}"));
     source.define_flag("MMA_IS_TF32", site.target.precision == Precision::Tf32);
     source.include(include_str!("c/tensor_cores.h"));
+    true
 }
 
 impl Contraction<'_> {
@@ -222,7 +224,7 @@ impl Contraction<'_> {
         let names = ["TILE_M", "TILE_N", "TILE_K", "OWN_M", "OWN_N", "SLICES", "LOCAL_FLOATS"];
         let values = [tile.rows, tile.columns, tile.depth, tile.own.0, tile.own.1, tile.slices, tile.local_floats()];
         names.iter().zip(values).for_each(|(name, value)| source.define(name, value));
-        offer_tensor_cores(self.site, &mut source);
+        let tile = if offer_tensor_cores(self.site, &mut source) { tile.on_tensor_cores() } else { tile };
         recipe.add(source.finish(tiles * &splits, tile.threads(), include_str!("c/product.c")));
         if !splits.is_one() {
             recipe.add(self.finish_sums(partial, &splits, &(is_split * count))?);
@@ -278,9 +280,13 @@ impl Contraction<'_> {
         if !is_fused {
             recipe.add(self.finish_sums(c, &Dim::ONE, &site.output_count())?);
         }
-        let (extent, speedup) =
-            (self.extent_per_run(), if precision == Precision::Float32 { 1.0 } else { TENSOR_CORE_SPEEDUP });
-        recipe.cost = Some(Box::new(move |bindings| Some(extent(bindings)?.library_cost(units, speedup))));
+        let is_convolution = matches!(self.form, Form::Windows { .. });
+        let efficiency = LIBRARY_EFFICIENCY[usize::from(precision != Precision::Float32)][usize::from(is_convolution)];
+        let cost = move |extent: Extent| {
+            extent.library_cost(units, efficiency) + if is_fused { 0.0 } else { extent.finishing_cost(1) }
+        };
+        let extent = self.extent_per_run();
+        recipe.cost = Some(Box::new(move |bindings| extent(bindings).map(cost)));
         Some(recipe)
     }
 

@@ -19,26 +19,28 @@ const fn tile([rows, columns, depth]: [usize; 3], own: (usize, usize), slices: u
     Tile { rows, columns, depth, own, slices, efficiency }
 }
 
+/// Efficiencies, like the constants below, are fitted to the times that `gpu_kernels=measured` logs on an H100.
 const TILES: &[Tile] = &[
-    tile([128, 128, 16], (8, 8), 1, 0.65),
-    tile([128, 64, 16], (8, 4), 1, 0.6),
-    tile([64, 64, 32], (8, 4), 2, 0.55),
-    tile([64, 64, 32], (4, 4), 1, 0.5),
-    tile([64, 32, 64], (8, 4), 4, 0.5),
-    tile([32, 64, 64], (4, 4), 2, 0.45),
-    tile([32, 32, 64], (4, 4), 4, 0.4),
-    tile([32, 32, 128], (4, 4), 8, 0.4),
-    tile([16, 32, 128], (4, 4), 8, 0.3),
-    tile([8, 32, 128], (4, 4), 16, 0.2),
+    tile([128, 128, 16], (8, 8), 1, 0.62),
+    tile([64, 64, 32], (8, 4), 2, 0.58),
+    tile([64, 32, 64], (8, 4), 4, 0.49),
+    tile([32, 32, 64], (4, 4), 4, 0.42),
+    tile([16, 32, 128], (4, 4), 8, 0.32),
+    tile([8, 32, 128], (4, 4), 16, 0.22),
 ];
 /// For devices with small groups, and for CPUs, where compiling several tiles would cost more than it gains.
 const PLAIN_TILE: Tile = tile([32, 32, 16], (4, 4), 2, 0.3);
 
 const OPERATIONS_PER_NANOSECOND_AND_UNIT: f64 = 450.0;
-/// Fetching one pair of tiles, which hides behind the arithmetic only if that takes longer.
-const FETCH_NANOSECONDS: f64 = 600.0;
-const LAUNCH_NANOSECONDS: f64 = 2500.0;
-const BYTES_PER_NANOSECOND: f64 = 2000.0;
+/// What a round of a tile waits for memory, unless other groups on the unit have work meanwhile.
+const FETCH_NANOSECONDS: f64 = 150.0;
+const LAUNCH_NANOSECONDS: f64 = 1900.0;
+/// A kernel that follows another starts sooner.
+const SECOND_LAUNCH_NANOSECONDS: f64 = 1000.0;
+const LIBRARY_CALL_NANOSECONDS: f64 = 8000.0;
+const BYTES_PER_NANOSECOND: f64 = 3000.0;
+/// What tensor cores gain in our kernel, whose tiles still pass through local memory as float32.
+const TENSOR_CORE_SPEEDUP: f64 = 1.6;
 
 /// A product in one run.
 #[derive(Clone, Copy)]
@@ -54,12 +56,15 @@ impl Extent {
         self.batch as f64 * self.rows as f64 * self.columns as f64
     }
 
-    /// What a vendor library takes, which is slower to start and faster once under way. `speedup` is for tensor cores.
-    pub fn library_cost(self, device_units: usize, speedup: f64) -> f64 {
-        let rate = 0.75 * speedup * OPERATIONS_PER_NANOSECOND_AND_UNIT * device_units as f64;
-        5.0 * LAUNCH_NANOSECONDS
-            + 2.0 * self.results() * self.depth as f64 / rate
-            + 8.0 * self.results() / BYTES_PER_NANOSECOND
+    /// A second kernel that adds up `splits` tensors of sums.
+    pub fn finishing_cost(self, splits: usize) -> f64 {
+        SECOND_LAUNCH_NANOSECONDS + 8.0 * splits as f64 * self.results() / BYTES_PER_NANOSECOND
+    }
+
+    /// What a vendor library takes, which is slower to start. `efficiency` exceeds 1 on tensor cores.
+    pub fn library_cost(self, device_units: usize, efficiency: f64) -> f64 {
+        let rate = efficiency * OPERATIONS_PER_NANOSECOND_AND_UNIT * device_units as f64;
+        LIBRARY_CALL_NANOSECONDS + 2.0 * self.results() * self.depth as f64 / rate
     }
 }
 
@@ -70,6 +75,12 @@ impl Tile {
         };
         let tuned: Vec<Self> = TILES.iter().copied().filter(|tile| device.is_gpu && fits(tile)).collect();
         if tuned.is_empty() { [PLAIN_TILE].into_iter().filter(fits).collect() } else { tuned }
+    }
+
+    /// The same tile where tensor cores are allowed, which only those with whole warps of rows can use.
+    pub fn on_tensor_cores(self) -> Self {
+        let can = (self.rows / self.own.0).is_multiple_of(8) && (self.depth / self.slices).is_multiple_of(16);
+        Self { efficiency: self.efficiency * if can { TENSOR_CORE_SPEEDUP } else { 1.0 }, ..self }
     }
 
     pub fn threads(self) -> usize {
@@ -89,8 +100,7 @@ impl Tile {
             (groups.div_ceil(device_units) as f64, extent.depth.div_ceil(self.depth * splits) as f64);
         let operations = (2 * self.rows * self.columns * self.depth) as f64;
         let arithmetic = per_unit * operations / (self.efficiency * OPERATIONS_PER_NANOSECOND_AND_UNIT);
-        let adding_splits = LAUNCH_NANOSECONDS + 8.0 * splits as f64 * extent.results() / BYTES_PER_NANOSECOND;
-        let main = LAUNCH_NANOSECONDS + (steps + 1.0) * arithmetic.max(FETCH_NANOSECONDS);
-        if splits > 1 { main + adding_splits } else { main }
+        let main = LAUNCH_NANOSECONDS + steps * (arithmetic + FETCH_NANOSECONDS / per_unit.max(1.0));
+        if splits > 1 { main + extent.finishing_cost(splits) } else { main }
     }
 }

@@ -15,6 +15,7 @@ typedef unsigned long long u64;
 #define GROUP ((int)blockIdx.x)
 #define BARRIER() __syncthreads()
 #define COMPARE_AND_SWAP atomicCAS
+#define SHUFFLE_XOR(value, reach) __shfl_xor_sync(0xFFFFFFFFu, value, reach)
 #define UNROLL _Pragma("unroll")
 
 // From Hopper on, the driver launches a kernel while the one before it still runs, and it waits here instead. Pointers

@@ -3,14 +3,15 @@
 LOCAL REAL shared[THREADS];
 REAL mean = 0, drift = 0, variance = 0;
 #if CENTERED
-FOR_OWN(at) mean += X(at);
+FOR_OWN mean += X(AT);
 ALL_LANES(shared, mean, SUM)
 mean /= LENGTH;
-FOR_OWN(at) drift += X(at) - mean;
+FOR_OWN drift += X(AT) - mean;
 ALL_LANES(shared, drift, SUM)
 drift /= LENGTH;
 #endif
-FOR_OWN(at) variance += (X(at) - mean - drift) * (X(at) - mean - drift);
+FOR_OWN variance += (X(AT) - mean - drift) * (X(AT) - mean - drift);
 ALL_LANES(shared, variance, SUM)
 const REAL factor = 1 / sqrt(variance / LENGTH + EPSILON);
-FOR_OWN(at) SET_Y(at, (X(at) - mean - drift) * factor * SCALE(position) + BIAS(position));
+if (is_spare) return;
+FOR_OWN SET_Y(AT, (X(AT) - mean - drift) * factor * SCALE(position) + BIAS(position));

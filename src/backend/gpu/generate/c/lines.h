@@ -5,14 +5,29 @@
 
 const int lane = ACROSS ? THREAD / ROWS : THREAD % LANES;
 const int line = GROUP * ROWS + (ACROSS ? THREAD % ROWS : THREAD / LANES);
-// Threads beyond the last line have nothing to read, but must reach the barriers.
-const int start = line < LINES ? LINE_START(line) : 0, length = line < LINES ? LENGTH : 0;
+// Threads beyond the last line repeat it, since they must reach the barriers, and store nothing.
+const bool is_spare = line >= LINES;
+const int start = LINE_START(min(line, LINES - 1));
 
-#define FOR_OWN(at) for (int position = lane, at; position < length && (at = start + ELEMENT(position), 1); position += LANES)
+#define FOR_OWN _Pragma("unroll 4") for (int position = lane; position < LENGTH; position += LANES)
+#define AT (start + ELEMENT(position))
 
 // Gives every lane the combination of `value` over its line. `shared` has one entry for each thread.
 #if LANES == 1
 #define ALL_LANES(shared, value, COMBINE)
+#elif defined(SHUFFLE_XOR) && !ACROSS
+#define ALL_LANES(shared, value, COMBINE) \
+    UNROLL for (int reach = min(LANES, 32) / 2; reach > 0; reach /= 2) { \
+        const auto other = SHUFFLE_XOR(value, reach); \
+        value = COMBINE(value, other); \
+    } \
+    if (LANES > 32) { \
+        if (THREAD % 32 == 0) shared[THREAD / 32] = value; \
+        BARRIER(); \
+        value = shared[(THREAD - lane) / 32]; \
+        UNROLL for (int warp = 1; warp < LANES / 32; warp++) value = COMBINE(value, shared[(THREAD - lane) / 32 + warp]); \
+        BARRIER(); \
+    }
 #else
 #define ALL_LANES(shared, value, COMBINE) \
     shared[THREAD] = value; \

@@ -1,5 +1,5 @@
 LOCAL TOTAL shared[THREADS];
 TOTAL total = IDENTITY;
-FOR_OWN(at) total = COMBINE(total, (TOTAL)X(at));
+FOR_OWN total = COMBINE(total, (TOTAL)X(AT));
 ALL_LANES(shared, total, COMBINE)
-if (lane == 0 && line < LINES) SET_Y(line, RESULT(total));
+if (lane == 0 && !is_spare) SET_Y(line, RESULT(total));

@@ -5,6 +5,6 @@
 
 LOCAL int shared[THREADS];
 int best = -1;
-FOR_OWN(at) best = BETTER(position, best);
+FOR_OWN best = BETTER(position, best);
 ALL_LANES(shared, best, BETTER)
-if (lane == 0 && line < LINES) SET_Y(line, best);
+if (lane == 0 && !is_spare) SET_Y(line, best);

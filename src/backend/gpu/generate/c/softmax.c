@@ -1,7 +1,8 @@
 LOCAL REAL shared[THREADS];
 REAL greatest = -PLUS_INFINITY, total = 0;
-FOR_OWN(at) greatest = fmax(greatest, X(at));
+FOR_OWN greatest = fmax(greatest, X(AT));
 ALL_LANES(shared, greatest, fmax)
-FOR_OWN(at) total += exp(X(at) - greatest);
+FOR_OWN total += exp(X(AT) - greatest);
 ALL_LANES(shared, total, SUM)
-FOR_OWN(at) SET_Y(at, LOGARITHM ? X(at) - greatest - log(total) : exp(X(at) - greatest) / total);
+if (is_spare) return;
+FOR_OWN SET_Y(AT, LOGARITHM ? X(AT) - greatest - log(total) : exp(X(AT) - greatest) / total);
