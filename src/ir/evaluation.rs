@@ -66,13 +66,7 @@ impl<'a> Evaluation<'a> {
         let mut position = Shape::from_elem(0, shape.len());
         let result = Tensor::assemble(self.output_dtype(0), &shape, &sources, &mut |_| {
             let found = locate(&position);
-            for (coordinate, &size) in position.iter_mut().zip(&shape).rev() {
-                *coordinate += 1;
-                if *coordinate < size {
-                    break;
-                }
-                *coordinate = 0;
-            }
+            advance(&mut position, &shape);
             found
         })?;
         Ok(vec![result.into()])
@@ -80,6 +74,18 @@ impl<'a> Evaluation<'a> {
 
     pub fn run_region(&mut self, region: usize, inputs: &[Value]) -> Result<Vec<Value>> {
         self.regions.run(region, inputs, self.bindings)
+    }
+}
+
+/// Moves to the next position in a row-major shape, and from the last to the first. It spares [`unravel`]'s divisions.
+#[inline]
+pub(super) fn advance(position: &mut [usize], shape: &[usize]) {
+    for (coordinate, &size) in position.iter_mut().zip(shape).rev() {
+        *coordinate += 1;
+        if *coordinate < size {
+            return;
+        }
+        *coordinate = 0;
     }
 }
 
@@ -93,6 +99,7 @@ pub fn unravel(mut index: usize, shape: &[usize]) -> Shape {
 }
 
 /// The flat index of `position` in a tensor of `shape` that is broadcast to the position's rank and sizes.
+#[inline]
 pub fn ravel(position: &[usize], shape: &[usize]) -> usize {
     let axes = position[position.len() - shape.len()..].iter().zip(shape);
     axes.fold(0, |index, (&coordinate, &size)| if size == 1 { index } else { index * size + coordinate })

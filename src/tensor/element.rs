@@ -110,11 +110,17 @@ impl<'a> Numbers<'a> {
         Ok(Self { dtype, bytes })
     }
 
+    #[inline]
     pub fn get(&self, index: usize) -> Number {
+        // Weights are folded through here, and nearly all are float32.
+        if self.dtype == DType::F32 {
+            return Number::Float(f32::from_le_bytes(self.bytes.as_chunks().0[index]).into());
+        }
         let size = self.dtype.size();
         Number::decode(self.dtype, &self.bytes[index * size..][..size])
     }
 
+    #[inline]
     pub fn float(&self, index: usize) -> f64 {
         self.get(index).to_f64()
     }

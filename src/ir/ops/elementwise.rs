@@ -4,7 +4,8 @@ use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
 use super::Sizes;
 use crate::error::Result;
-use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId, ravel, unravel};
+use crate::ir::evaluation::advance;
+use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId, ravel};
 use crate::tensor::{DType, Dim, Number, Overflow, Type, Value};
 use crate::{check, error};
 
@@ -323,16 +324,21 @@ impl Operator for Binary {
 
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
         let (a, b, shape) = (cx.tensor(0)?, cx.tensor(1)?, cx.output_shape(0)?);
-        let locate = |index| {
-            let position = unravel(index, &shape);
-            (ravel(&position, a.shape()), ravel(&position, b.shape()))
+        let mut position = vec![0; shape.len()];
+        let mut next_operands = || {
+            let operands = (ravel(&position, a.shape()), ravel(&position, b.shape()));
+            advance(&mut position, &shape);
+            operands
         };
         if let (Ok(a), Ok(b)) = (a.strings(), b.strings()) {
-            return cx.compute(|index| Ok(Number::Int((a[locate(index).0] == b[locate(index).1]).into())));
+            return cx.compute(|_| {
+                let (i, j) = next_operands();
+                Ok(Number::Int((a[i] == b[j]).into()))
+            });
         }
         let (a, b) = (a.numbers()?, b.numbers()?);
-        cx.compute(|index| {
-            let (i, j) = locate(index);
+        cx.compute(|_| {
+            let (i, j) = next_operands();
             self.on_numbers(a.get(i), b.get(j))
         })
     }

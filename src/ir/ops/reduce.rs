@@ -3,6 +3,7 @@
 use super::{Binary, Sizes};
 use crate::check;
 use crate::error::Result;
+use crate::ir::evaluation::advance;
 use crate::ir::{Builder, Evaluation, Inference, Operator, Relation, ValueId, ravel, unravel};
 use crate::tensor::{DType, Dim, Number, Shape, Type, Value};
 
@@ -77,8 +78,10 @@ impl Operator for Reduce {
         let (numbers, reduced) = (x.numbers()?, self.axes.iter().map(|&axis| x.shape()[axis]).collect::<Shape>());
         cx.compute(|index| {
             let mut position = unravel(index, &shape);
-            let mut elements = (0..reduced.iter().product()).map(|member| {
-                self.axes.iter().zip(unravel(member, &reduced)).for_each(|(&axis, at)| position[axis] = at);
+            let mut member = Shape::from_elem(0, reduced.len());
+            let mut elements = (0..reduced.iter().product()).map(|_: usize| {
+                self.axes.iter().zip(&member).for_each(|(&axis, &at)| position[axis] = at);
+                advance(&mut member, &reduced);
                 numbers.get(ravel(&position, x.shape()))
             });
             self.reduction.over(x.dtype(), &mut elements)

@@ -63,7 +63,11 @@ impl Document {
                     || raise(&mut all.filter(is_small).map(|input| (input, Knowledge::Value)))
             }
         };
-        if learned { Ok(()) } else { Err(error) }
+        if !learned {
+            return Err(error);
+        }
+        log::info!("the graph will be built for the inputs of each run, since {error}");
+        Ok(())
     }
 
     /// `inputs` may be empty if nothing beyond the declarations is to be known.
