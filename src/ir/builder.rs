@@ -8,9 +8,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::{Graph, Inference, Node, NodeId, Operator, Relation, Requirement, Source, ValueId};
-use crate::check;
 use crate::error::Result;
 use crate::tensor::{DType, Dim, Shape, Symbol, Tensor, TensorType, Type, element_count};
+use crate::{check, error};
 
 /// Constants up to this size are shared by content, larger ones only by storage.
 const SMALL_CONSTANT_BYTES: usize = 256;
@@ -37,6 +37,8 @@ pub struct Builder {
     known_requirements: HashSet<(Dim, Relation, Dim)>,
     /// The tensors whose elements have been read as sizes.
     pub(super) read: HashMap<ValueId, Vec<Dim>>,
+    /// The symbols that stand for long expressions.
+    pub(super) names: HashMap<Dim, Dim>,
     requirements_are_final: bool,
 }
 
@@ -168,6 +170,11 @@ impl Builder {
         let mut cx = Inference { graph: &self.graph, inputs, origin: &self.origin, requirements: Vec::new() };
         let result = rule(&mut cx)?;
         let requirements = cx.requirements;
+        if let Some(lost) =
+            requirements.iter().find(|rule| rule.found.is_intractable() || rule.expected.is_intractable())
+        {
+            return Err(error!(UnsupportedShape, "{} is too intricate to track", lost.subject));
+        }
         self.add_requirements(requirements);
         Ok(result)
     }
@@ -201,7 +208,9 @@ impl Builder {
 
 fn check_sizes(ty: &Type) -> Result<()> {
     let dims = ty.dims();
-    check!(!dims.iter().any(Dim::is_intractable), UnsupportedShape, "the sizes of {ty} are too intricate to track")?;
+    // Backends need the element count and the strides too.
+    let is_tractable = !dims.iter().product::<Dim>().is_intractable() && !dims.iter().any(Dim::is_intractable);
+    check!(is_tractable, UnsupportedShape, "the sizes of {ty} are too intricate to track")?;
     check!(dims.iter().all(|dim| dim.bounds().1 >= 0), InvalidModel, "the result {ty} has a negative size")?;
     let fixed: Shape = dims.iter().filter_map(Dim::as_usize).collect();
     check!(element_count(&fixed).is_ok(), UnsupportedShape, "the result {ty} is too large to address")

@@ -253,7 +253,8 @@ impl Dim {
         whole + Self::atom(Atom::FloorDiv(rest, divisor.into()))
     }
 
-    pub(super) fn complexity(&self) -> u32 {
+    /// The number of symbols and functions in the expression.
+    pub fn complexity(&self) -> u32 {
         match &self.0 {
             Form::Fixed(_) => 0,
             Form::Symbolic(polynomial) => polynomial.complexity,

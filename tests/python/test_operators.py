@@ -13,6 +13,7 @@ import pytest
 from onnx import defs, helper, numpy_helper
 
 import glow_onnxifi
+from models import serialized
 from onnx_suite import ROOT
 
 ROUNDS = 30
@@ -361,3 +362,22 @@ def test_every_standard_operator_loads_from_its_first_opset():
     schemas = [schema for schema in defs.get_all_schemas_with_history() if schema.domain == ""]
     missing = {schema.name for schema in schemas if listed.get(("ai.onnx", schema.name), 99) > schema.since_version}
     assert missing == {"ImageDecoder"}
+
+
+def test_sizes_that_outgrow_their_expressions_still_give_one_graph():
+    step = """
+        size{0} = Shape(v{0})  half{0} = Div(size{0}, two)  cut{0} = Sub(half{0}, one)
+        head{0} = Slice(v{0}, zero, half{0})  tail{0} = Slice(v{0}, cut{0}, size{0})
+        v{1} = Concat<axis = 0>(tail{0}, head{0})
+    """
+    steps = "".join(step.format(index, index + 1) for index in range(12))
+    constants = "<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}>"
+    session = glow_onnxifi.InferenceSession(
+        serialized(f"rolls (float[n] v0) => (float[m] v12) {constants} {{{steps}}}")
+    )
+    assert session.describe(), "the graph should be built before the first run"
+    for length in (2, 7):
+        expected = x = np.arange(length, dtype=np.float32)
+        for _ in range(12):
+            expected = np.r_[expected[len(expected) // 2 - 1 :], expected[: len(expected) // 2]]
+        np.testing.assert_array_equal(session.run(None, {"v0": x})[0], expected, strict=True)

@@ -147,6 +147,18 @@ impl Builder {
         self.bind_elements(list, values.len(), Self::new_size)
     }
 
+    /// The same tensor, with a plain symbol for each size whose expression is longer than `complexity`.
+    pub fn with_short_sizes(&mut self, x: ValueId, complexity: u32) -> Result<ValueId> {
+        let Type::Tensor(ty) = self.ty(x).clone() else { return Ok(x) };
+        let mut new = ty.dims.clone();
+        new.retain(|dim| dim.complexity() > complexity && !self.names.contains_key(dim));
+        new.dedup();
+        let symbols = self.name_sizes(&new)?;
+        self.names.extend(new.into_iter().zip(symbols));
+        let dims: Dims = ty.dims.iter().map(|dim| self.names.get(dim).unwrap_or(dim).clone()).collect();
+        if dims == ty.dims { Ok(x) } else { self.reshape(x, &dims) }
+    }
+
     fn trace_sizes(&mut self, value: ValueId, depth: usize) -> Result<Dims> {
         if let Some(tensor) = self.as_constant(value) {
             check!(tensor.len() <= MAX_SYMBOLS, InvalidModel, "expected a short list, found {}", self.ty(value))?;

@@ -147,6 +147,7 @@ pub fn slice(b: &mut Builder, x: ValueId, bounds: &[Bounds]) -> Result<ValueId> 
             let start = place(start, 0, &(&size - 1));
             (start.at_least(0), start - place(end, -1, &(&size - 1)))
         };
+        check!(!start.is_intractable(), UnsupportedShape, "the start of the slice is too intricate to track")?;
         spans.push(Span {
             axis: *axis,
             start: start.simplified(),

@@ -20,6 +20,9 @@ const MAX_DEPTH: usize = 32;
 /// How many nodes one model may expand to, since functions and loop bodies are imported repeatedly.
 const MAX_NODES: usize = 1 << 21;
 
+/// The longest size that is kept as an expression, in a model whose sizes would otherwise grow beyond tracking.
+const MAX_UNNAMED_COMPLEXITY: u32 = 4;
+
 /// The values that a graph's nodes can read. `None` is an optional input that a function's caller left out.
 pub type Scope<'a> = HashMap<&'a str, Option<ValueId>>;
 
@@ -28,12 +31,22 @@ pub struct Attempt<'a> {
     pub document: &'a Document,
     /// Set by a rule that failed for want of facts about the inputs.
     pub demand: RefCell<Option<Demand>>,
+    /// Set when sizes grew beyond tracking.
+    pub lost_sizes: Cell<bool>,
+    /// Whether long sizes get symbols of their own. Then they cannot grow, but less can be proven about them.
+    names_sizes: bool,
     nodes_left: Cell<usize>,
 }
 
 impl<'a> Attempt<'a> {
-    pub fn new(document: &'a Document) -> Self {
-        Self { document, demand: RefCell::default(), nodes_left: Cell::new(MAX_NODES) }
+    pub fn new(document: &'a Document, names_sizes: bool) -> Self {
+        Self {
+            document,
+            demand: RefCell::default(),
+            lost_sizes: Cell::new(false),
+            names_sizes,
+            nodes_left: Cell::new(MAX_NODES),
+        }
     }
 }
 
@@ -95,6 +108,7 @@ impl<'a> Frame<'a> {
                 let node = Node::new(self, proto, version, attributes, wanted, scope);
                 let results = (rule.import)(&node, b).inspect_err(|error| {
                     if error.kind() == ErrorKind::UnsupportedShape && self.attempt.demand.borrow().is_none() {
+                        self.attempt.lost_sizes.set(true);
                         self.demand_shapes(b, proto, scope);
                     }
                 })?;
@@ -112,7 +126,10 @@ impl<'a> Frame<'a> {
         )?;
         let rank = results.iter().map(|&result| b.rank(result)).max().unwrap_or(0);
         check!(rank <= MAX_RANK, UnsupportedShape, "expected at most {MAX_RANK} axes, the result has {rank}")?;
-        Ok(results)
+        if !self.attempt.names_sizes {
+            return Ok(results);
+        }
+        results.into_iter().map(|result| b.with_short_sizes(result, MAX_UNNAMED_COMPLEXITY)).collect()
     }
 
     /// A node's attributes, with references replaced by the caller's values, or left out where it gave none.

@@ -72,8 +72,16 @@ impl Document {
 
     /// `inputs` may be empty if nothing beyond the declarations is to be known.
     fn build(&self, knowledge: &[Knowledge], inputs: &[Input<'_>]) -> Result<Model, Failure> {
-        let attempt = Attempt::new(self);
-        self.try_build(&attempt, knowledge, inputs).map_err(|error| Failure(error, attempt.demand.take()))
+        let attempt = Attempt::new(self, false);
+        let built = self.try_build(&attempt, knowledge, inputs);
+        // Windowed attention, for one, pads, rolls and crops its way to ever longer expressions.
+        if built.is_err()
+            && attempt.lost_sizes.get()
+            && let Ok(model) = self.try_build(&Attempt::new(self, true), knowledge, inputs)
+        {
+            return Ok(model);
+        }
+        built.map_err(|error| Failure(error, attempt.demand.take()))
     }
 
     fn try_build(&self, attempt: &Attempt<'_>, knowledge: &[Knowledge], inputs: &[Input<'_>]) -> Result<Model> {
