@@ -27,6 +27,8 @@ impl Dim {
     pub const ONE: Self = Self(Form::Fixed(1));
     /// Bounds the time that a size takes to compare and evaluate, and the depth of that recursion.
     const MAX_COMPLEXITY: u32 = 600;
+    /// A product that would be longer than this when multiplied out keeps its factors.
+    const MAX_EXPANSION: u32 = 150;
 
     pub fn as_fixed(&self) -> Option<i64> {
         if let Form::Fixed(value) = self.0 { Some(value) } else { None }
@@ -210,6 +212,7 @@ impl Dim {
             Atom::Symbol(own) if *own == symbol => value.clone(),
             Atom::Symbol(own) => Self::from(*own),
             Atom::FloorDiv(a, b) => inside(a).floor_div(inside(b)),
+            Atom::Product(a, b) => inside(a) * inside(b),
             Atom::Min(a, b) => inside(a).at_most(inside(b)),
             Atom::Max(a, b) => inside(a).at_least(inside(b)),
             Atom::Broadcast(a, b) => inside(a).broadcast(&inside(b)),
@@ -316,7 +319,12 @@ impl Dim {
             (Form::Fixed(a), Form::Fixed(b)) => a.saturating_mul(*b).into(),
             (Form::Fixed(1), _) => other.clone(),
             (_, Form::Fixed(1)) => self.clone(),
-            _ => self.combine(other, |a, b| a.iter().flat_map(|a| b.iter().map(|b| a.times(b))).collect()),
+            _ => {
+                let expanded =
+                    self.combine(other, |a, b| a.iter().flat_map(|a| b.iter().map(|b| a.times(b))).collect());
+                let longest = Self::MAX_EXPANSION.max(self.complexity() + other.complexity() + 1);
+                if expanded.complexity() <= longest { expanded } else { Self::commutative(Atom::Product, self, other) }
+            }
         }
     }
 }
@@ -442,6 +450,12 @@ mod tests {
     fn runaway_expressions_stop_growing() {
         let grown = (0..200).fold(size(0), |dim, _| dim.at_most(size(1)) + dim.at_least(size(2)));
         assert!(grown.is_intractable());
+    }
+
+    #[test]
+    fn a_product_of_many_sums_keeps_its_value() {
+        let product: Dim = (0..12).map(|index| size(index) + size(index + 12) - 1).product();
+        assert_eq!(product.evaluate(&Bindings::uniform(24, 2)), Some(3i64.pow(12)));
     }
 
     proptest! {

@@ -13,6 +13,8 @@ pub(super) enum Atom {
     Max(Dim, Dim),
     /// The second size where the first is 1, else the first.
     Broadcast(Dim, Dim),
+    /// Sums that would be too long when multiplied out.
+    Product(Dim, Dim),
 }
 
 /// A coefficient times sorted atoms; with no atoms, the constant.
@@ -60,7 +62,9 @@ impl Atom {
     pub fn operands(&self) -> Option<(&Dim, &Dim)> {
         match self {
             Self::Symbol(_) => None,
-            Self::FloorDiv(a, b) | Self::Min(a, b) | Self::Max(a, b) | Self::Broadcast(a, b) => Some((a, b)),
+            Self::FloorDiv(a, b) | Self::Min(a, b) | Self::Max(a, b) | Self::Broadcast(a, b) | Self::Product(a, b) => {
+                Some((a, b))
+            }
         }
     }
 
@@ -74,6 +78,7 @@ impl Atom {
             }
             Self::FloorDiv(..) if b.0 >= 0 => (a.0.min(0), a.1.max(0)),
             Self::FloorDiv(..) => (i64::MIN, i64::MAX),
+            Self::Product(..) => interval::multiply(a, b),
             Self::Min(..) => (a.0.min(b.0), a.1.min(b.1)),
             Self::Max(..) => (a.0.max(b.0), a.1.max(b.1)),
             Self::Broadcast(..) => (a.0.min(b.0).max(0), a.1.max(b.1).min(Symbol::MAX_SIZE)),
@@ -84,6 +89,7 @@ impl Atom {
         match self {
             Self::Symbol(symbol) => bindings.get(*symbol),
             Self::FloorDiv(a, b) => floor_div(a.evaluate(bindings)?, b.evaluate(bindings)?),
+            Self::Product(a, b) => a.evaluate(bindings)?.checked_mul(b.evaluate(bindings)?),
             Self::Min(a, b) => Some(a.evaluate(bindings)?.min(b.evaluate(bindings)?)),
             Self::Max(a, b) => Some(a.evaluate(bindings)?.max(b.evaluate(bindings)?)),
             Self::Broadcast(a, b) => match a.evaluate(bindings)? {
@@ -146,6 +152,7 @@ impl fmt::Display for Atom {
         match self {
             Self::Symbol(symbol) => write!(f, "{symbol:?}"),
             Self::FloorDiv(a, b) => write!(f, "div({a}, {b})"),
+            Self::Product(a, b) => write!(f, "({a})*({b})"),
             Self::Min(a, b) => write!(f, "min({a}, {b})"),
             Self::Max(a, b) => write!(f, "max({a}, {b})"),
             Self::Broadcast(a, b) => write!(f, "broadcast({a}, {b})"),

@@ -14,6 +14,15 @@ pub struct ArgMaxPool {
     pub column_major: bool,
 }
 
+impl ArgMaxPool {
+    /// The place of an element that lies inside channels-last data of this shape.
+    pub fn place(&self, shape: &[usize], image: usize, channel: usize, coordinates: &[i64]) -> usize {
+        let (plane, axes) = (image * shape[shape.len() - 1] + channel, coordinates.iter().zip(&shape[1..]));
+        let descend = |place, (&at, &size): (&i64, &usize)| place * size + at as usize;
+        if self.column_major { axes.rev().fold(plane, descend) } else { axes.fold(plane, descend) }
+    }
+}
+
 impl Operator for ArgMaxPool {
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let dims = self.pool.infer(cx)?[0].dims().to_vec();
@@ -33,12 +42,7 @@ impl Operator for ArgMaxPool {
             let best = taps.reduce(
                 |best, next| if !best.0.is_nan() && (next.0 > best.0 || next.0.is_nan()) { next } else { best },
             );
-            let Some((_, coordinates)) = best else { return Ok(Number::Int(-1)) };
-            let axes = coordinates.iter().zip(&x.shape()[1..last]);
-            let (plane, descend) = (image * shape[last] + channel, |place, (&at, &size)| place * size + at as usize);
-            let place: usize =
-                if self.column_major { axes.rev().fold(plane, descend) } else { axes.fold(plane, descend) };
-            Ok(Number::Int(place as i128))
+            Ok(Number::Int(best.map_or(-1, |(_, at)| self.place(x.shape(), image, channel, &at) as i128)))
         })
     }
 

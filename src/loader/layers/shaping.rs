@@ -177,6 +177,13 @@ pub fn split_evenly(b: &mut Builder, x: ValueId, axis: usize, count: usize) -> R
     split(b, x, axis, &vec![size.floor_div(count); count])
 }
 
+/// Stretches `parts` to `dims` and joins them along a new last axis.
+pub fn stack(b: &mut Builder, parts: &[ValueId], dims: &[Dim]) -> Result<ValueId> {
+    let column = |&part: &ValueId| b.broadcast(part, dims).and_then(|part| b.unsqueeze(part, &[dims.len()]));
+    let columns = parts.iter().map(column).collect::<Result<Vec<_>>>()?;
+    b.concat(&columns, dims.len())
+}
+
 /// Repeats the whole tensor along each axis.
 pub fn tile(b: &mut Builder, x: ValueId, repeats: &[Dim]) -> Result<ValueId> {
     let dims = b.tensor_type(x)?.dims.clone();

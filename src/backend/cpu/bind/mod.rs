@@ -1,5 +1,6 @@
 //! The kernel table: which nodes run on which of [`crate::kernels`]. One file a family.
 
+mod arg_pool;
 mod attention;
 mod elementwise;
 mod indexing;
@@ -24,6 +25,7 @@ use crate::tensor::DType;
 /// The first binding that accepts a node runs it.
 const FAMILIES: &[&[Binding]] = &[
     // One family a line.
+    arg_pool::BINDINGS,
     attention::BINDINGS,
     elementwise::BINDINGS,
     movement::BINDINGS,

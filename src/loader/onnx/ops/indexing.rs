@@ -5,7 +5,7 @@ use crate::check;
 use crate::error::Result;
 use crate::ir::ops::{Binary, GatherElements, GatherND, ScatterElements, ScatterND, Unique};
 use crate::ir::{Builder, Operator, Relation, ValueId};
-use crate::loader::layers::{self, along_axis};
+use crate::loader::layers;
 use crate::tensor::DType;
 
 pub(super) const RULES: &[Rule] = &[
@@ -109,12 +109,14 @@ fn reverse_sequence(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
         cx.axis(x, 1)?;
         cx.require("the number of lengths", &cx.typed(1, DType::I64)?.count(), Relation::Equal, &x.dims[batch])
     })?;
-    let dims = b.dims(x).to_vec();
-    let steps = b.iota(DType::I64, dims[time].clone())?;
-    let (steps, lengths) = (along_axis(b, steps, x, time)?, along_axis(b, lengths, x, batch)?);
+    let dims = b.dims(x)[..2].to_vec();
+    let [rows, columns] = [0, 1].map(|axis| b.iota(DType::I64, dims[axis].clone()));
+    let mut sources = [b.unsqueeze(rows?, &[1])?, columns?];
+    let batch_dims = b.dims(sources[batch]).to_vec();
+    let (steps, lengths) = (sources[time], b.reshape(lengths, &batch_dims)?);
     let last = b.with_scalar(Binary::Sub, lengths, 1.0)?;
     let (is_inside, mirrored) = (b.binary(Binary::Less, steps, lengths)?, b.sub(last, steps)?);
-    let sources = b.select(is_inside, mirrored, steps)?;
-    let sources = b.broadcast(sources, &dims)?;
-    Ok(vec![b.apply(GatherElements { axis: time }, &[x, sources])?])
+    sources[time] = b.select(is_inside, mirrored, steps)?;
+    let sources = layers::stack(b, &sources, &dims)?;
+    Ok(vec![b.apply(GatherND { batch_axes: 0 }, &[x, sources])?])
 }

@@ -7,6 +7,7 @@ use crate::check;
 use crate::error::Result;
 use crate::ir::ops::{Binary, Filter, GridSample, GridUnits, Rounding, ScatterND, Sizes, Span, Surround, Window};
 use crate::ir::{Builder, Relation, ValueId};
+use crate::loader::layers::stack;
 use crate::tensor::{DType, Dim, Dims};
 
 pub(super) const RULES: &[Rule] = &[
@@ -45,13 +46,6 @@ fn ramp(b: &mut Builder, dtype: DType, dims: &[Dim], axis: usize, step: usize) -
     let positions = b.iota(dtype, dims[axis].clone())?;
     let positions = b.with_scalar(Binary::Mul, positions, step as f64)?;
     b.reshape(positions, &shape)
-}
-
-/// Stretches `parts` to `dims` and joins them along a new last axis.
-fn stack(b: &mut Builder, parts: &[ValueId], dims: &[Dim]) -> Result<ValueId> {
-    let column = |&part: &ValueId| b.broadcast(part, dims).and_then(|part| b.unsqueeze(part, &[dims.len()]));
-    let columns = parts.iter().map(column).collect::<Result<Vec<_>>>()?;
-    b.concat(&columns, dims.len())
 }
 
 fn affine_grid(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
