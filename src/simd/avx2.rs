@@ -74,6 +74,12 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
+    fn store_f16(self, to: &mut [f16], x: __m256) {
+        // SAFETY: the slicing checks the length, and the token vouches for the instructions.
+        unsafe { _mm_storeu_si128(to[..8].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x)) }
+    }
+
+    #[inline(always)]
     fn load_u8(self, from: &[u8]) -> __m256i {
         // SAFETY: the slicing checks the length, and the token vouches for the instructions.
         unsafe { _mm256_cvtepu8_epi32(_mm_loadl_epi64(from[..8].as_ptr().cast())) }

@@ -70,6 +70,12 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
+    fn store_f16(self, to: &mut [f16], x: __m512) {
+        // SAFETY: the slicing checks the length, and the token vouches for the instructions.
+        unsafe { _mm256_storeu_si256(to[..16].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x)) }
+    }
+
+    #[inline(always)]
     fn load_u8(self, from: &[u8]) -> __m512i {
         // SAFETY: the slicing checks the length, and the token vouches for the instructions.
         unsafe { _mm512_cvtepu8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast())) }

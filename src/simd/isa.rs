@@ -70,6 +70,13 @@ pub trait Isa: Copy + Send + Sync + 'static {
     }
     /// Loads and widens `LANES` values.
     fn load_f16(self, from: &[f16]) -> Self::F32;
+    /// Rounds to nearest and stores `LANES` values.
+    #[inline(always)]
+    fn store_f16(self, to: &mut [f16], x: Self::F32) {
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(&mut lanes, x);
+        half::slice::HalfFloatSliceExt::convert_from_f32_slice(&mut to[..Self::LANES], &lanes[..Self::LANES]);
+    }
     /// Loads and widens `LANES` values.
     fn load_u8(self, from: &[u8]) -> Self::I32;
     /// Loads and widens `LANES` values.

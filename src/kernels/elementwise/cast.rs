@@ -8,6 +8,7 @@ use half::{bf16, f16};
 
 use super::Loop;
 use super::plain::{map_one, wide_one};
+use crate::simd::{self, Isa};
 use crate::tensor::DType;
 
 /// The loop from `$from` to the type `$to`, made by `$make`. `$number` widens a value `$x`.
@@ -26,24 +27,35 @@ macro_rules! cast_to {
     };
 }
 
-macro_rules! half_loop {
-    (|$from:ident, $to:ident| $body:expr) => {
-        Box::new(|_, [$from, ..], $to| {
-            $body;
-            true
-        })
-    };
+#[inline(always)]
+fn widen<I: Isa>(isa: I, halves: &[f16], out: &mut [f32]) -> bool {
+    let whole = out.len() - out.len() % I::LANES;
+    for (out, halves) in out.chunks_exact_mut(I::LANES).zip(halves.chunks_exact(I::LANES)) {
+        isa.store(out, isa.load_f16(halves));
+    }
+    halves[whole..].convert_to_f32_slice(&mut out[whole..]);
+    true
+}
+
+#[inline(always)]
+fn narrow<I: Isa>(isa: I, values: &[f32], out: &mut [f16]) -> bool {
+    let whole = out.len() - out.len() % I::LANES;
+    for (out, values) in out.chunks_exact_mut(I::LANES).zip(values.chunks_exact(I::LANES)) {
+        isa.store_f16(out, isa.load(values));
+    }
+    out[whole..].convert_from_f32_slice(&values[whole..]);
+    true
 }
 
 /// Half-precision types convert only to and from `F32`.
 pub(super) fn cast(from: DType, to: DType) -> Option<Loop> {
     Some(match (from, to) {
         (DType::F16, DType::F32) => {
-            half_loop!(|x, out| cast_slice::<u8, f16>(x).convert_to_f32_slice(cast_slice_mut(out)))
+            Box::new(|level, [x, ..], out| simd::dispatch!(level, |isa| widen(isa, cast_slice(x), cast_slice_mut(out))))
         }
-        (DType::F32, DType::F16) => {
-            half_loop!(|x, out| cast_slice_mut::<u8, f16>(out).convert_from_f32_slice(cast_slice(x)))
-        }
+        (DType::F32, DType::F16) => Box::new(|level, [x, ..], out| {
+            simd::dispatch!(level, |isa| narrow(isa, cast_slice(x), cast_slice_mut(out)))
+        }),
         (DType::BF16, DType::F32) => map_one(bf16::to_f32),
         (DType::F32, DType::BF16) => map_one(bf16::from_f32),
         // The upper half of the unsigned range does not pass through a signed integer.

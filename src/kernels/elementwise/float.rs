@@ -111,8 +111,14 @@ pub(super) fn power(constant_exponent: Option<f64>) -> Loop {
         Some(3.0) => vector_loop!(|isa, x| isa.mul(isa.mul(x, x), x)),
         Some(4.0) => vector_loop!(|isa, x| isa.mul(isa.mul(x, x), isa.mul(x, x))),
         Some(-1.0) => unary(Unary::Reciprocal),
-        Some(0.5) => unary(Unary::Sqrt),
-        Some(-0.5) => vector_loop!(|isa, x| isa.div(isa.splat(1.0), isa.sqrt(isa.add(x, isa.zero())))),
+        Some(0.5) => vector_loop!(|isa, x| root(isa, x)),
+        Some(-0.5) => vector_loop!(|isa, x| isa.div(isa.splat(1.0), root(isa, x))),
         _ => map_two(f32::powf),
     }
+}
+
+/// The power one half, which differs from the square root at minus zero and minus infinity.
+#[inline(always)]
+fn root<I: Isa>(isa: I, x: I::F32) -> I::F32 {
+    isa.abs(isa.select(isa.eq(x, isa.splat(f32::NEG_INFINITY)), x, isa.sqrt(x)))
 }

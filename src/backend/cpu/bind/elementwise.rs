@@ -56,7 +56,11 @@ mod tests {
                 let mut outputs: Vec<_> = unary.map(|function| case.b.unary(function, x).unwrap()).collect();
                 outputs
                     .extend(ARITHMETIC.into_iter().chain([Pow]).map(|function| case.b.binary(function, x, y).unwrap()));
-                outputs.extend([2.0, 3.0, 4.0, -1.0, 0.5, -0.5, 1.5].map(|by| case.b.with_scalar(Pow, x, by).unwrap()));
+                for base in [x, case.b.unary(Neg, x).unwrap()] {
+                    outputs.extend(
+                        [2.0, 3.0, 4.0, -1.0, 0.5, -0.5, 1.5].map(|by| case.b.with_scalar(Pow, base, by).unwrap()),
+                    );
+                }
                 case.check(&outputs, tolerance);
             }
         });
