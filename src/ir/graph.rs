@@ -218,6 +218,14 @@ impl Graph {
         Ok(self)
     }
 
+    /// Frees a constant that a backend has finished with. The graph keeps its type, and can no longer be run.
+    pub fn release_constant(&mut self, value: ValueId) {
+        if let Source::Constant(tensor) = &self.values[value.index()].1 {
+            tensor.release_pages();
+            self.values[value.index()].1 = Source::Input(0);
+        }
+    }
+
     /// A stand-in that has this graph's types and symbols, and nothing to run.
     #[must_use]
     pub fn interface(&self) -> Self {

@@ -88,6 +88,7 @@ impl Product {
             }
             Ok(())
         });
+        weights.release_pages();
         scaled.ok()
     }
 }

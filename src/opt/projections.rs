@@ -51,6 +51,7 @@ fn join_weights(parts: &[Projection], total: usize) -> Option<Tensor> {
         }
         Ok(())
     });
+    parts.iter().for_each(|part| part.weights.release_pages());
     joined.ok()
 }
 

@@ -4,7 +4,7 @@
 //! into them. So they get the caller's own memory, and a count of references shows whether that was so. If not,
 //! the result is dropped and made again from a copy.
 
-#![allow(unsafe_code, reason = "lends borrowed memory to the loaders, and maps files")]
+#![allow(unsafe_code, reason = "lends borrowed memory to the loaders")]
 
 use std::fs::File;
 use std::io::Read;
@@ -12,13 +12,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use memmap2::Mmap;
 
 use crate::error;
 use crate::error::{Context, Result};
 use crate::ir::{Quantization, Signature};
 use crate::loader::{Dialect, LoadOptions, Loaded, ONNXIFIModelLoader, Weight};
-use crate::tensor::{Buffer, DType, Tensor};
+use crate::tensor::{Buffer, DType, Tensor, map_file};
 
 /// A serialized model and what goes with it.
 #[derive(Clone, Debug, Default)]
@@ -139,8 +138,7 @@ fn read(path: &Path) -> Result<Bytes> {
     let read = || -> std::io::Result<Bytes> {
         let mut file = File::open(path)?;
         if file.metadata()?.is_file() {
-            // SAFETY: the mapping lasts only while the model loads, and the file must not change meanwhile.
-            return Ok(Bytes::from_owner(unsafe { Mmap::map(&file) }?));
+            return map_file(&file);
         }
         let mut contents = Vec::new();
         file.read_to_end(&mut contents)?;

@@ -8,9 +8,10 @@ use bytes::Bytes;
 use once_cell::sync::OnceCell;
 
 use super::element::require_numeric;
+use super::mapping;
 use super::{Buffer, DType, Element, Number, Numbers, Overflow, Shape, TensorView, TensorViewMut, element_count};
 use crate::error::Result;
-use crate::{check, error};
+use crate::{check, error, pool};
 
 /// A dense, row-major, immutable array. Clones share their elements.
 #[derive(Clone)]
@@ -225,7 +226,15 @@ impl Tensor {
     /// An equal tensor that does not keep the bytes of a model alive. Whatever outlives loading goes through this.
     pub fn detached(&self) -> Result<Self> {
         match &*self.storage {
-            Storage::Borrowed { bytes, .. } => Self::from_buffer(self.dtype, &self.shape, Buffer::copy_of(bytes)?),
+            Storage::Borrowed { bytes, .. } => Self::build(self.dtype, &self.shape, |mut copy| {
+                const PIECE: usize = 2 << 20;
+                pool::for_each_chunk(copy.bytes_mut(), PIECE, |index, piece| {
+                    let source = &bytes[index * PIECE..][..piece.len()];
+                    piece.copy_from_slice(source);
+                    mapping::release(source);
+                });
+                Ok(())
+            }),
             _ => Ok(self.clone()),
         }
     }
@@ -235,6 +244,13 @@ impl Tensor {
         match Arc::get_mut(&mut self.storage) {
             Some(Storage::Owned(buffer)) => Ok(std::mem::take(buffer)),
             _ => Err(self),
+        }
+    }
+
+    /// A hint that the elements have been copied or packed. If they lie in a mapped file, they leave resident memory.
+    pub fn release_pages(&self) {
+        if let Storage::Borrowed { bytes, .. } = &*self.storage {
+            mapping::release(bytes);
         }
     }
 

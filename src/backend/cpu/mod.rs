@@ -22,6 +22,6 @@ pub struct Cpu;
 impl Backend for Cpu {
     fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>> {
         let graph = opt::for_device(graph, &|graph, node| bind::find(graph, node).is_some())?;
-        Ok(Box::new(Program::compile(&graph, &kernel::Packings::default())?))
+        Ok(Box::new(Program::compile(graph, &kernel::Packings::default())?))
     }
 }

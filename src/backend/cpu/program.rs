@@ -51,27 +51,34 @@ pub(super) struct Program {
 }
 
 impl Program {
-    pub fn compile(graph: &Graph, packings: &Packings) -> Result<Self> {
-        let bindings: Vec<_> = graph.nodes().iter().map(|node| bind::find(graph, node)).collect();
-        let plan = Plan::new(graph, &|node| bindings[node].is_some());
-        let mut constants = Constants { graph, kept: vec![None; graph.value_count()], by_storage: HashMap::new() };
+    pub fn compile(mut graph: Graph, packings: &Packings) -> Result<Self> {
+        let bindings: Vec<_> = graph.nodes().iter().map(|node| bind::find(&graph, node)).collect();
+        let plan = Plan::new(&graph, &|node| bindings[node].is_some());
+        let (mut text, weight_bytes, mut uses_left) = (graph.to_string(), graph.weight_bytes(), graph.use_counts());
+        let mut constants = Constants { kept: vec![None; graph.value_count()], by_storage: HashMap::new() };
 
         let mut actions = Vec::new();
         for step in &plan.steps {
             let node = &graph.nodes()[step.node];
-            let site = Site::new(graph, node, packings);
+            let site = Site::new(&graph, node, packings);
             let method = match bindings[step.node] {
                 Some(binding) => (binding.prepare)(&site).map(Method::Kernel),
-                None => Method::reference(graph, node, packings),
+                None => Method::reference(&graph, node, packings),
             };
-            actions.push(Action::new(graph, node, method.within(|| &node.origin)?));
+            actions.push(Action::new(&graph, node, method.within(|| &node.origin)?));
             for (_, operand) in step.inputs.iter().enumerate().filter(|&(input, _)| !site.has_absorbed(input)) {
-                constants.keep(operand.place)?;
+                constants.keep(&graph, operand.place)?;
+            }
+            // Each weight goes as soon as it is packed, so that loading holds little more than the result.
+            for input in node.inputs.clone() {
+                uses_left[input.index()] -= 1;
+                if uses_left[input.index()] == 0 {
+                    graph.release_constant(input);
+                }
             }
         }
-        plan.outputs.iter().try_for_each(|operand| constants.keep(operand.place))?;
+        plan.outputs.iter().try_for_each(|operand| constants.keep(&graph, operand.place))?;
 
-        let mut text = graph.to_string();
         for action in actions.iter().filter(|action| matches!(action.method, Method::Reference { .. })) {
             let _ = writeln!(text, "# no kernel: {} from {}", action.name, action.origin);
         }
@@ -81,7 +88,7 @@ impl Program {
             workspaces: Mutex::default(),
             input_dims: graph.inputs().iter().map(|&input| graph.dims(input).to_vec()).collect(),
             input_symbols: graph.input_symbols().to_vec(),
-            weight_bytes: graph.weight_bytes(),
+            weight_bytes,
             plan,
             actions,
             text,
@@ -90,16 +97,15 @@ impl Program {
 }
 
 /// Copies the constants that runs read out of the model's bytes, each storage once.
-struct Constants<'a> {
-    graph: &'a Graph,
+struct Constants {
     kept: Vec<Option<Tensor>>,
     by_storage: HashMap<usize, ValueId>,
 }
 
-impl Constants<'_> {
-    fn keep(&mut self, place: Place) -> Result<()> {
+impl Constants {
+    fn keep(&mut self, graph: &Graph, place: Place) -> Result<()> {
         let Place::Constant(value) = place else { return Ok(()) };
-        let Some(tensor) = self.graph.as_constant(value) else { return Ok(()) };
+        let Some(tensor) = graph.as_constant(value) else { return Ok(()) };
         let first = *self.by_storage.entry(tensor.storage_id()).or_insert(value);
         self.kept[value.index()] = Some(self.kept[first.index()].clone().map_or_else(|| tensor.detached(), Ok)?);
         Ok(())
@@ -109,7 +115,8 @@ impl Constants<'_> {
 impl Method {
     fn reference(graph: &Graph, node: &Node, packings: &Packings) -> Result<Self> {
         let regions = node.op.regions();
-        let compiled = regions.iter().map(|region| Program::compile(region, packings)).collect::<Result<_>>()?;
+        let compiled =
+            regions.iter().map(|region| Program::compile(Graph::clone(region), packings)).collect::<Result<_>>()?;
         // The operator now needs only its regions' types, and must not keep their unpacked weights alive.
         let interfaces = || regions.iter().map(|region| Region::from(region.interface())).collect();
         let op = if regions.is_empty() { node.op.clone() } else { node.op.with_regions(interfaces())? };

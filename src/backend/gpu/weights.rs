@@ -36,6 +36,7 @@ impl Weights {
         let mut queue = device.transfers()?;
         let uploaded = queue.upload(location, &[(0, bytes)]);
         uploaded.and(queue.finish())?;
+        tensor.release_pages();
         self.known.insert(key, location);
         Ok(location)
     }

@@ -5,12 +5,12 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use memmap2::Mmap;
 use parking_lot::Mutex;
 
 use super::proto::StringStringEntryProto;
 use crate::error::Result;
 use crate::loader::LoadOptions;
+use crate::tensor::map_file;
 use crate::{check, error};
 
 /// The files of one model's folder, each mapped once.
@@ -75,10 +75,6 @@ impl ExternalData {
         }
         check!(path.is_file(), InvalidModel, "the external location {location:?} is not a regular file")?;
         let file = File::open(path).map_err(unreadable)?;
-        // SAFETY: The mapping is only read, as plain bytes. As with the model's own file, the user must not shorten
-        // it while it is being loaded.
-        #[allow(unsafe_code, reason = "mapping a file")]
-        let map = unsafe { Mmap::map(&file) };
-        Ok(Bytes::from_owner(map.map_err(unreadable)?))
+        map_file(&file).map_err(unreadable)
     }
 }

@@ -34,7 +34,7 @@ impl Case {
     #[track_caller]
     pub fn check(self, outputs: &[ValueId], tolerance: f64) {
         let graph = self.b.finish(outputs);
-        let program = Program::compile(&graph, &Packings::default()).unwrap();
+        let program = Program::compile(graph.clone(), &Packings::default()).unwrap();
         let context = format!("on {}:\n{}", simd::level().name(), program.describe());
         assert!(!context.contains("# no kernel"), "{context}");
         let (found, expected) = match (run(&program, &self.inputs), interpreter::evaluate(&graph, &self.inputs)) {

@@ -1,0 +1,72 @@
+//! Files mapped for loading. Their pages count as the process's memory once read, so whoever has copied or packed a
+//! part releases it, and loading never holds the weights twice.
+
+#![allow(unsafe_code, reason = "maps files, and drops pages that can be read again")]
+
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use memmap2::{Mmap, UncheckedAdvice};
+use parking_lot::RwLock;
+
+/// A fault maps the pages around it too, up to this alignment.
+const NEIGHBOURHOOD: usize = 64 << 10;
+
+/// Loaders pass parts of a file around as plain bytes, so this is how a part is known to be a file's.
+static MAPPINGS: RwLock<Vec<Weak<Mmap>>> = RwLock::new(Vec::new());
+
+struct Mapping(Arc<Mmap>);
+
+impl AsRef<[u8]> for Mapping {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// The contents of a regular file, which must not change while they are in use.
+pub fn map_file(file: &File) -> io::Result<Bytes> {
+    // SAFETY: mappings last only while a model loads, and the manual forbids changing its files meanwhile.
+    let map = Arc::new(unsafe { Mmap::map(file) }?);
+    let mut mappings = MAPPINGS.write();
+    mappings.retain(|known| known.strong_count() > 0);
+    mappings.push(Arc::downgrade(&map));
+    Ok(Bytes::from_owner(Mapping(map)))
+}
+
+/// Takes `part` out of resident memory if it lies in a mapped file. Reading it again only costs page faults.
+pub(super) fn release(part: &[u8]) {
+    if part.len() < NEIGHBOURHOOD {
+        return;
+    }
+    let mappings = MAPPINGS.read();
+    let Some(map) = mappings.iter().filter_map(Weak::upgrade).find(|map| map.as_ptr_range().contains(&part.as_ptr()))
+    else {
+        return;
+    };
+    let offset = part.as_ptr().addr() - map.as_ptr().addr();
+    let start = offset.saturating_sub(NEIGHBOURHOOD);
+    let end = (offset + part.len() + NEIGHBOURHOOD).min(map.len());
+    // SAFETY: the mapping is shared and read-only, so its pages come back from the file with the same contents.
+    let _ = unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn released_bytes_keep_their_values() {
+        let contents: Vec<u8> = (0..4 * NEIGHBOURHOOD).map(|at| (at % 251) as u8).collect();
+        let path = std::env::temp_dir().join(format!("glow-mapping-{}", std::process::id()));
+        std::fs::write(&path, &contents).unwrap();
+        let (mapped, in_memory) = (map_file(&File::open(&path).unwrap()).unwrap(), contents.clone());
+        std::fs::remove_file(path).unwrap();
+        for bytes in [&mapped[..], &in_memory] {
+            assert_eq!(bytes, contents);
+            release(&bytes[7..]);
+            assert_eq!(bytes, contents);
+        }
+    }
+}
