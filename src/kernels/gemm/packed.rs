@@ -88,7 +88,7 @@ impl PackedMatrices {
         };
         let paired: Vec<AtomicBool> = (0..if pairs { matrices } else { 0 }).map(|_| false.into()).collect();
 
-        let panel_len = depth * shape.columns;
+        let panel_len = depth.saturating_mul(shape.columns);
         let pack = |indices: Range<usize>, values: &mut [f32]| {
             for (matrix, values) in indices.zip(values.chunks_mut(matrix_len.max(1))) {
                 if let Layout::Columns(stride) = layout {

@@ -4,6 +4,8 @@
 //! layers fill a huge page, so they are laid one after the other in shared regions of huge pages. That also puts
 //! a layer's weights where the layer before it prefetches.
 
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -23,7 +25,36 @@ const SMALL_PAGED_LEN: usize = 1 << 20;
 const SHARED_FROM: usize = 32 << 10;
 
 /// The region being filled, and its first unused byte. No byte is handed out twice.
-static OPEN_REGION: Mutex<(Weak<MmapRaw>, usize)> = Mutex::new((Weak::new(), 0));
+static OPEN_REGION: Mutex<(Weak<Region>, usize)> = Mutex::new((Weak::new(), 0));
+
+#[derive(Debug)]
+struct Region {
+    map: MmapRaw,
+    /// The offset of the first huge page.
+    origin: usize,
+    /// How many storages have values in each huge page. They change only while [`OPEN_REGION`] is locked.
+    users: [AtomicU32; REGION_LEN / HUGE_PAGE],
+}
+
+impl Region {
+    fn new() -> Option<Self> {
+        let map = MmapRaw::from(MmapOptions::new().len(REGION_LEN + HUGE_PAGE).no_reserve_swap().map_anon().ok()?);
+        let origin = map.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+        // Advice may be refused, and the memory works either way.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise_range(memmap2::Advice::HugePage, origin + HUGE_PAGE, REGION_LEN - HUGE_PAGE);
+        Some(Self { map, origin, users: [const { AtomicU32::new(0) }; _] })
+    }
+
+    fn address(&self, start: usize) -> *mut f32 {
+        self.map.as_mut_ptr().wrapping_add(self.origin + start).cast()
+    }
+}
+
+/// The huge pages under `len` values from byte `start` on.
+fn pages(start: usize, len: usize) -> Range<usize> {
+    start / HUGE_PAGE..(start + len * size_of::<f32>()).div_ceil(HUGE_PAGE)
+}
 
 /// Zeroed values that start on a cache line.
 #[derive(Debug)]
@@ -32,7 +63,7 @@ pub struct Storage(Memory);
 #[derive(Debug)]
 enum Memory {
     Own(Buffer),
-    Shared { region: Arc<MmapRaw>, start: usize, len: usize },
+    Shared { region: Arc<Region>, start: usize, len: usize },
 }
 
 impl Storage {
@@ -49,19 +80,15 @@ impl Storage {
         let mut open = OPEN_REGION.lock();
         let (region, start) = match open.0.upgrade() {
             Some(region) if open.1 + bytes <= REGION_LEN => (region, open.1),
-            _ => {
+            _ => match Region::new() {
+                Some(region) => (Arc::new(region), HUGE_PAGE - SMALL_PAGED_LEN),
                 // Under a limit on address space, the weights may still fit by themselves.
-                let Ok(region) = MmapOptions::new().len(REGION_LEN).no_reserve_swap().map_anon().map(MmapRaw::from)
-                else {
-                    return Self::transient(len);
-                };
-                let huge_from = region.as_ptr().addr().wrapping_neg() % HUGE_PAGE + HUGE_PAGE;
-                // Advice may be refused, and the memory works either way.
-                #[cfg(target_os = "linux")]
-                let _ = region.advise_range(memmap2::Advice::HugePage, huge_from, REGION_LEN - huge_from);
-                (Arc::new(region), huge_from - SMALL_PAGED_LEN)
-            }
+                None => return Self::transient(len),
+            },
         };
+        for users in &region.users[pages(start, len)] {
+            users.fetch_add(1, Ordering::Relaxed);
+        }
         *open = (Arc::downgrade(&region), start + bytes.next_multiple_of(CACHE_LINE));
         drop(open);
         let mut storage = Self(Memory::Shared { region, start, len });
@@ -75,7 +102,7 @@ impl Storage {
             Memory::Own(buffer) => buffer.as_slice(),
             // SAFETY: this part of the region is mapped, aligned and ours alone.
             Memory::Shared { region, start, len } => unsafe {
-                std::slice::from_raw_parts(region.as_ptr().add(*start).cast(), *len)
+                std::slice::from_raw_parts(region.address(*start), *len)
             },
         }
     }
@@ -85,7 +112,7 @@ impl Storage {
             Memory::Own(buffer) => buffer.as_mut_slice(),
             // SAFETY: as in `values`.
             Memory::Shared { region, start, len } => unsafe {
-                std::slice::from_raw_parts_mut(region.as_mut_ptr().add(*start).cast(), *len)
+                std::slice::from_raw_parts_mut(region.address(*start), *len)
             },
         }
     }
@@ -101,19 +128,15 @@ fn touch_new_pages(values: &mut [f32]) {
 }
 
 impl Drop for Storage {
-    /// Returns the memory at once, since another model may keep the region alive.
+    /// Returns the pages that fall empty, since another model may keep the region alive.
     fn drop(&mut self) {
-        /// A multiple of every page size in use.
-        const PAGE: usize = 64 << 10;
-        if let Memory::Shared { region, start, len } = &self.0 {
-            let base = region.as_ptr().addr();
-            let (first, end) =
-                ((base + *start).next_multiple_of(PAGE), (base + *start + *len * size_of::<f32>()) / PAGE * PAGE);
-            if first < end {
-                // SAFETY: these whole pages hold nothing but our values, which nobody reads again.
-                let _ = unsafe {
-                    region.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, first - base, end - first)
-                };
+        let Memory::Shared { region, start, len } = &self.0 else { return };
+        let _open = OPEN_REGION.lock();
+        for page in pages(*start, *len) {
+            if region.users[page].fetch_sub(1, Ordering::Relaxed) == 1 {
+                let (advice, offset) = (memmap2::UncheckedAdvice::DontNeed, region.origin + page * HUGE_PAGE);
+                // SAFETY: nobody has values in this page, and the lock keeps anybody from getting some meanwhile.
+                let _ = unsafe { region.map.unchecked_advise_range(advice, offset, HUGE_PAGE) };
             }
         }
     }
@@ -125,7 +148,8 @@ mod tests {
 
     #[test]
     fn neighbours_survive_a_drop() {
-        let mut parts: Vec<Storage> = (0..3).map(|_| Storage::lasting(70_001).unwrap()).collect();
+        const LEN: usize = 1_100_001;
+        let mut parts: Vec<Storage> = (0..3).map(|_| Storage::lasting(LEN).unwrap()).collect();
         for part in &mut parts {
             assert!(
                 part.values().as_ptr().addr().is_multiple_of(CACHE_LINE) && part.values().iter().all(|&x| x == 0.0)
@@ -133,6 +157,6 @@ mod tests {
             part.values_mut().fill(1.0);
         }
         parts.remove(1);
-        assert!(parts.iter().all(|part| part.values() == [1.0; 70_001]));
+        assert!(parts.iter().all(|part| part.values().iter().all(|&x| x == 1.0)));
     }
 }
