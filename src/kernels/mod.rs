@@ -16,6 +16,7 @@ pub mod embedding;
 pub mod fold;
 pub mod gather;
 pub mod gemm;
+pub mod integer;
 pub mod interaction;
 pub mod join;
 pub mod lanes;

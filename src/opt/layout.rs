@@ -8,14 +8,21 @@ use std::ops::Range;
 use super::pattern::MAX_DEPTH;
 use super::{Rewriter, Rule};
 use crate::ir::ops::{
-    ArgReduce, Concat, Conv, ConvTranspose, Function, Gather, MatMul, Pad, Pool, Reduce, Reshape, Resize, Slice,
-    Softmax, Span, Transpose,
+    ArgReduce, Concat, Conv, ConvTranspose, Dequantize, Function, Gather, IntegerProduct, MatMul, Pad, Pool,
+    ProductForm, Quantize, Reduce, Reshape, Resize, Slice, Softmax, Span, Transpose,
 };
 use crate::ir::{Graph, Node, ValueId, View};
 use crate::tensor::{Dim, Dims};
 
-pub(super) const RULES: &[Rule] =
-    &[merge_transposes, through_elementwise, through_concat, through_axes, through_reshape, into_product];
+pub(super) const RULES: &[Rule] = &[
+    merge_transposes,
+    through_elementwise,
+    through_quantization,
+    through_concat,
+    through_axes,
+    through_reshape,
+    into_product,
+];
 
 /// The source and permutation of a transposed value.
 pub(super) fn transposed(g: &Graph, value: ValueId) -> Option<(ValueId, Vec<usize>)> {
@@ -36,7 +43,10 @@ pub(super) fn follows_window(g: &Graph, value: ValueId) -> bool {
     let upstream =
         std::iter::successors(g.producer(value), |node| node.inputs.iter().find_map(|&input| g.producer(input)));
     let is_windowed = |node: &Node| {
-        node.op::<Conv>().is_some() || node.op::<ConvTranspose>().is_some() || node.op::<Pool>().is_some()
+        node.op::<Conv>().is_some()
+            || node.op::<ConvTranspose>().is_some()
+            || node.op::<Pool>().is_some()
+            || node.op::<IntegerProduct>().is_some_and(|op| matches!(op.form, ProductForm::Conv { .. }))
     };
     upstream.take(MAX_DEPTH).any(is_windowed)
 }
@@ -79,6 +89,14 @@ fn through_elementwise(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     Function::of(&*node.op)?;
     let (permutation, inputs) = untranspose_operands(g, node)?;
     let result = g.add_node(node.op.clone(), &inputs).ok()?[0];
+    g.transpose(result, &permutation).ok()
+}
+
+/// With one scale for the whole tensor.
+fn through_quantization(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let converts = node.op::<Quantize>().is_some() || node.op::<Dequantize>().is_some();
+    let (x, permutation) = (converts && g.rank(node.inputs[1]) == 0).then(|| transposed(g, node.inputs[0]))??;
+    let result = g.add_node(node.op.clone(), &[x, node.inputs[1], node.inputs[2]]).ok()?[0];
     g.transpose(result, &permutation).ok()
 }
 

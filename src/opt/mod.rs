@@ -12,6 +12,7 @@ mod norms;
 mod pattern;
 mod products;
 mod projections;
+mod quantized;
 mod recommender;
 mod rewriter;
 mod separable;
@@ -21,6 +22,7 @@ mod views;
 mod widen;
 
 pub use lower::lower;
+pub use quantized::{allow_rounded_products, match_quantized_products};
 pub use rewriter::{Rewriter, Rule, rewrite};
 pub use widen::widen_half_floats;
 
@@ -41,7 +43,7 @@ const PIPELINE: &[&[&[Rule]]] = &[
     // Before scales fold into weights, since attention takes them for free.
     &[attention::RULES],
     // Biases, batch norms, residuals and activations move into products and convolutions.
-    &[products::RULES, norms::AFFINE_RULES],
+    &[products::RULES, quantized::FINISH_RULES, norms::AFFINE_RULES],
     // The projections of one attention become one product, and what moves data is reduced to single copies.
     &[projections::RULES, views::RULES],
     // With their epilogues complete, depthwise convolutions join their pointwise neighbours.

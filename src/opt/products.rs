@@ -164,22 +164,25 @@ fn residual(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     candidates.max_by_key(|product| product.node.output())?.build(g, result)
 }
 
-fn activation(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+/// Whether kernels can apply a function to their sums.
+pub(super) fn fits_epilogue(function: Unary) -> bool {
     use Unary::{Clip, Gelu, GeluTanh, HardSigmoid, HardSwish, LeakyRelu, Relu, Sigmoid, Silu, Tanh};
-    let function = *node.op::<Unary>()?;
-    let (Relu
-    | Clip { .. }
-    | LeakyRelu { .. }
-    | Gelu
-    | GeluTanh
-    | Silu
-    | Sigmoid
-    | Tanh
-    | HardSigmoid { .. }
-    | HardSwish) = function
-    else {
-        return None;
-    };
+    matches!(
+        function,
+        Relu | Clip { .. }
+            | LeakyRelu { .. }
+            | Gelu
+            | GeluTanh
+            | Silu
+            | Sigmoid
+            | Tanh
+            | HardSigmoid { .. }
+            | HardSwish
+    )
+}
+
+fn activation(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let function = *node.op::<Unary>().filter(|&&function| fits_epilogue(function))?;
     let mut product = Product::behind(g, node.inputs[0], node.output())?;
     product.epilogue.activation = Some(function);
     product.build(g, node.output())

@@ -87,6 +87,17 @@ impl Isa for Avx512 {
         unsafe { _mm512_cvtepi8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast())) }
     }
 
+    #[inline(always)]
+    fn store_bytes(self, to: &mut [u8], x: __m512i) {
+        // SAFETY: the length or the mask keeps the store within the slice, and the token vouches for the instructions.
+        unsafe {
+            match to.len() {
+                16.. => _mm_storeu_si128(to.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(x)),
+                count => _mm_mask_storeu_epi8(to.as_mut_ptr().cast(), (1 << count) - 1, _mm512_cvtepi32_epi8(x)),
+            }
+        }
+    }
+
     register_methods! {
         fn splat(x: f32) -> __m512 = _mm512_set1_ps(x);
         fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);

@@ -81,6 +81,15 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn load_u8(self, from: &[u8]) -> Self::I32;
     /// Loads and widens `LANES` values.
     fn load_i8(self, from: &[i8]) -> Self::I32;
+    /// Stores the low byte of as many lanes as `to` has room for.
+    #[inline(always)]
+    fn store_bytes(self, to: &mut [u8], x: Self::I32) {
+        let mut lanes = [0; MAX_LANES];
+        self.store_i32(&mut lanes, x);
+        for (byte, lane) in to.iter_mut().zip(&lanes[..Self::LANES]) {
+            *byte = *lane as u8;
+        }
+    }
 
     fn splat(self, x: f32) -> Self::F32;
     #[inline(always)]

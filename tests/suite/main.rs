@@ -4,6 +4,7 @@ mod generated;
 mod gpu;
 mod layers;
 mod optimizer;
+mod quantized_kernels;
 mod random_graphs;
 mod session;
 mod sketch;

@@ -3,7 +3,7 @@
 //! These operators stay whole until a backend lowers them, even on constants, so that it can match them around a
 //! product and keep the weights narrow.
 
-use super::{Binary, Cast, Unary};
+use super::{Binary, Cast, Reduction, Unary};
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
 use crate::tensor::{DType, Dim, Overflow, Tensor, Type};
@@ -101,6 +101,40 @@ impl Operator for Quantize {
         }
         let result = b.apply(Cast { to: stored, overflow: self.overflow }, &[steps])?;
         Ok(vec![b.reshape(result, &dims)?])
+    }
+
+    fn folds(&self) -> bool {
+        false
+    }
+}
+
+/// Quantizes float32 to uint8 over the range of the data and zero. Outputs: the result, the scale and the zero point.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QuantizeByRange;
+
+impl Operator for QuantizeByRange {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
+        let dims = cx.typed(0, DType::F32)?.dims.clone();
+        Ok([cx.one(DType::U8, dims)?, cx.one(DType::F32, Vec::new())?, cx.one(DType::U8, Vec::new())?].concat())
+    }
+
+    fn placement(&self) -> Placement {
+        Placement::Composite
+    }
+
+    fn decompose(&self, b: &mut Builder, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
+        let (x, axes) = (inputs[0], (0..b.rank(inputs[0])).collect::<Vec<_>>());
+        let [low, high] = [Reduction::Min, Reduction::Max].map(|reduction| {
+            let extreme = b.reduce(reduction, x, &axes)?;
+            let extreme = b.reshape(extreme, &[])?;
+            b.with_scalar(reduction.combiner(), extreme, 0.0)
+        });
+        let (low, high) = (low?, high?);
+        let (range, one, zero) = (b.sub(high, low)?, b.scalar_like(x, 1.0)?, b.scalar(DType::U8, 0.0)?);
+        let (is_flat, step) = (b.with_scalar(Binary::Equal, range, 0.0)?, b.with_scalar(Binary::Div, range, 255.0)?);
+        let (scale, depth) = (b.select(is_flat, one, step)?, b.with_scalar(Binary::Mul, low, -1.0)?);
+        let zero_point = b.quantize(depth, scale, zero, Granularity::Tensor)?;
+        Ok(vec![b.quantize(x, scale, zero_point, Granularity::Tensor)?, scale, zero_point])
     }
 
     fn folds(&self) -> bool {

@@ -4,9 +4,11 @@ mod arg_pool;
 mod attention;
 mod elementwise;
 mod indexing;
+mod integer;
 mod movement;
 mod order;
 mod product;
+mod quantize;
 mod recommender;
 mod recurrent;
 mod reduce;
@@ -37,6 +39,8 @@ const FAMILIES: &[&[Binding]] = &[
     separable::BINDINGS,
     window::BINDINGS,
     product::BINDINGS,
+    integer::BINDINGS,
+    quantize::BINDINGS,
     recurrent::BINDINGS,
     regions::BINDINGS,
     sizes::BINDINGS,

@@ -14,7 +14,7 @@ use crate::tensor::{Dim, TensorView};
 use crate::{pool, simd};
 
 pub(super) const BINDINGS: &[Binding] = &[
-    Binding { accepts: is_matmul, prepare: matmul },
+    Binding { accepts: is_matmul, prepare: |site| matmul(site, *site.accepted()) },
     Binding { accepts: is_conv, prepare: conv },
     Binding { accepts: is_transposed_conv, prepare: transposed_conv },
 ];
@@ -64,8 +64,7 @@ fn right_side<'a>(bytes: &'a [u8], shape: &[usize], transposed: bool, index: usi
     }
 }
 
-fn matmul(site: &Site<'_>) -> Result<Kernel> {
-    let MatMul { transpose_b, epilogue } = *site.accepted();
+pub(super) fn matmul(site: &Site<'_>, MatMul { transpose_b, epilogue }: MatMul) -> Result<Kernel> {
     let epilogue = epilogue_of(&epilogue);
     let leading = site.output_dims().split_last().map_or(&[][..], |(_, leading)| leading);
     let all_rows = leading.iter().product::<Dim>().as_usize();
@@ -122,7 +121,7 @@ fn matmul(site: &Site<'_>) -> Result<Kernel> {
 }
 
 /// The index within `operand` of element `index` of `whole`, which it is broadcast to.
-fn broadcast_index(mut index: usize, whole: &[usize], operand: &[usize]) -> usize {
+pub(super) fn broadcast_index(mut index: usize, whole: &[usize], operand: &[usize]) -> usize {
     if whole == operand {
         return index;
     }
@@ -135,7 +134,7 @@ fn broadcast_index(mut index: usize, whole: &[usize], operand: &[usize]) -> usiz
 }
 
 /// `values`, with ones before them for the axes that a signal or an image lacks.
-fn in_three_axes(values: &[usize]) -> [usize; 3] {
+pub(super) fn in_three_axes(values: &[usize]) -> [usize; 3] {
     let mut all = [1; 3];
     all[3 - values.len()..].copy_from_slice(values);
     all

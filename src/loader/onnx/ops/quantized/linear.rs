@@ -1,8 +1,10 @@
 //! The ways into and out of linear quantization.
 
+use std::sync::Arc;
+
 use crate::check;
 use crate::error::Result;
-use crate::ir::ops::{Binary, Granularity, Quantize, Reduction};
+use crate::ir::ops::{Granularity, Quantize, QuantizeByRange};
 use crate::ir::{Builder, ValueId};
 use crate::loader::onnx::ops::{Node, Outputs};
 use crate::loader::onnx::types::element_type;
@@ -98,17 +100,6 @@ pub(super) fn dequantize(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
 
 /// Quantizes to uint8 over the range of the data and zero. Gives the result, the scale and the zero point.
 pub(super) fn quantize_by_range(b: &mut Builder, x: ValueId) -> Result<[ValueId; 3]> {
-    b.infer(&[x], |cx| cx.typed(0, DType::F32).map(drop))?;
-    let axes: Vec<usize> = (0..b.rank(x)).collect();
-    let [low, high] = [Reduction::Min, Reduction::Max].map(|reduction| {
-        let extreme = b.reduce(reduction, x, &axes)?;
-        let extreme = b.reshape(extreme, &[])?;
-        b.with_scalar(reduction.combiner(), extreme, 0.0)
-    });
-    let (low, high) = (low?, high?);
-    let (range, one) = (b.sub(high, low)?, b.scalar_like(x, 1.0)?);
-    let (is_flat, step) = (b.with_scalar(Binary::Equal, range, 0.0)?, b.with_scalar(Binary::Div, range, 255.0)?);
-    let (scale, depth) = (b.select(is_flat, one, step)?, b.with_scalar(Binary::Mul, low, -1.0)?);
-    let zero_point = quantize_with(b, depth, scale, None, DType::U8)?;
-    Ok([b.quantize(x, scale, zero_point, Granularity::Tensor)?, scale, zero_point])
+    let outputs = b.add_node(Arc::new(QuantizeByRange), &[x])?;
+    Ok([outputs[0], outputs[1], outputs[2]])
 }

@@ -1,0 +1,124 @@
+//! Into, out of and between quantized bytes.
+
+use smallvec::SmallVec;
+
+use super::window::slides;
+use crate::backend::cpu::kernel::{Binding, Kernel, Site};
+use crate::error::Result;
+use crate::ir::ops::{ByteGrid, Dequantize, Finish, FinishStep, Pool, PoolKind, Quantize, QuantizeByRange, Requantize};
+use crate::kernels::elementwise::as_activation;
+use crate::kernels::integer::{self, Codes, Grid, Outcome, Step, value_of};
+use crate::tensor::{DType, TensorView};
+
+pub(super) const BINDINGS: &[Binding] = &[
+    Binding { accepts: |site| converts::<Quantize>(site), prepare: quantize },
+    Binding { accepts: |site| converts::<Dequantize>(site), prepare: dequantize },
+    Binding { accepts: |site| site.op::<QuantizeByRange>().is_some() && site.constant(0).is_none(), prepare: by_range },
+    Binding { accepts: |site| site.op::<Requantize>().is_some_and(|op| can_finish(&op.finish)), prepare: requantize },
+    Binding { accepts: is_byte_pool, prepare: max_pool },
+];
+
+fn is_byte(dtype: DType) -> bool {
+    matches!(dtype, DType::U8 | DType::I8)
+}
+
+/// Constants are left to be folded, and lists of scales to the elementwise kernels.
+fn converts<T: crate::ir::Operator>(site: &Site<'_>) -> bool {
+    site.op::<T>().is_some()
+        && (site.dims(1).is_empty() && site.dtype(1) == DType::F32 && is_byte(site.dtype(2)))
+        && site.constant(0).is_none()
+}
+
+pub(super) fn codes<'a>(bytes: &'a [u8], zero_point: &TensorView<'_>) -> Codes<'a> {
+    let signed = zero_point.dtype() == DType::I8;
+    Codes { bytes, signed, zero_point: value_of(zero_point.bytes()[0], signed) }
+}
+
+fn grid(ByteGrid { scale, zero_point, signed }: ByteGrid) -> Grid {
+    Grid::new(scale, zero_point, signed)
+}
+
+pub(super) fn can_finish(finish: &Finish) -> bool {
+    finish
+        .steps
+        .iter()
+        .all(|&step| !matches!(step, FinishStep::Activate(function) if as_activation(function).is_none()))
+}
+
+pub(super) fn outcome_of(finish: &Finish) -> Outcome {
+    finish.stored.map_or(Outcome::Real, |stored| Outcome::Stored(grid(stored)))
+}
+
+/// The steps in one run, for the `elements` of the result.
+pub(super) fn steps_of<'a>(
+    finish: &Finish,
+    inputs: &[TensorView<'a>],
+    elements: std::ops::Range<usize>,
+) -> SmallVec<[Step<'a>; 8]> {
+    let mut inputs = inputs.iter();
+    let mut input = || inputs.next().expect("each step that needs an input has one");
+    let step = |&step| match step {
+        FinishStep::Scale => Step::Scale(input().as_slice()),
+        FinishStep::Shift => Step::Shift(input().as_slice()),
+        FinishStep::Add => Step::Add(&input().as_slice()[elements.clone()]),
+        FinishStep::AddStored(stored) => Step::AddStored(&input().bytes()[elements.clone()], grid(stored)),
+        FinishStep::Round(stored) => Step::Round(grid(stored)),
+        FinishStep::Activate(function) => Step::Activate(as_activation(function).unwrap_or_default()),
+    };
+    finish.steps.iter().map(step).collect()
+}
+
+fn quantize(_: &Site<'_>) -> Result<Kernel> {
+    Ok(Kernel::new(|call| {
+        let (Codes { signed, zero_point, .. }, scale) = (codes(&[], &call.inputs[2]), call.inputs[1].as_slice()[0]);
+        integer::quantize(call.inputs[0].as_slice(), scale, zero_point, signed, call.outputs[0].bytes_mut());
+        Ok(())
+    }))
+}
+
+fn dequantize(_: &Site<'_>) -> Result<Kernel> {
+    Ok(Kernel::new(|call| {
+        let (input, scale) = (codes(call.inputs[0].bytes(), &call.inputs[2]), call.inputs[1].as_slice()[0]);
+        integer::dequantize(input, scale, call.outputs[0].as_mut_slice());
+        Ok(())
+    }))
+}
+
+fn by_range(_: &Site<'_>) -> Result<Kernel> {
+    Ok(Kernel::new(|call| {
+        let values = call.inputs[0].as_slice();
+        let [low, high] = integer::range_with_zero(values);
+        let scale = if high == low { 1.0 } else { (high - low) / 255.0 };
+        let zero_point = (-low / scale).round_ties_even() as u8;
+        integer::quantize(values, scale, zero_point.into(), false, call.outputs[0].bytes_mut());
+        call.outputs[1].as_mut_slice()[0] = scale;
+        call.outputs[2].bytes_mut()[0] = zero_point;
+        Ok(())
+    }))
+}
+
+fn requantize(site: &Site<'_>) -> Result<Kernel> {
+    let Requantize { from: ByteGrid { scale, zero_point, signed }, finish } = site.accepted::<Requantize>().clone();
+    Ok(Kernel::new(move |call| {
+        let input = Codes { bytes: call.inputs[0].bytes(), signed, zero_point };
+        let steps = steps_of(&finish, &call.inputs[1..], 0..input.bytes.len());
+        let finish = integer::Finish { steps: &steps, outcome: outcome_of(&finish) };
+        integer::requantize(input, scale, &finish, call.outputs[0].bytes_mut());
+        Ok(())
+    }))
+}
+
+fn is_byte_pool(site: &Site<'_>) -> bool {
+    site.op::<Pool>().is_some_and(|pool| pool.kind == PoolKind::Max && pool.window.rank() <= 3)
+        && is_byte(site.dtype(0))
+}
+
+fn max_pool(site: &Site<'_>) -> Result<Kernel> {
+    let (window, signed) = (site.accepted::<Pool>().window.clone(), site.dtype(0) == DType::I8);
+    Ok(Kernel::new(move |call| {
+        let (input, output) = (&call.inputs[0], &mut call.outputs[0]);
+        let slides = slides(&window, input.shape(), output.shape(), call.bindings)?;
+        integer::max_pool(&slides, input.shape()[window.rank() + 1], input.bytes(), signed, output.bytes_mut());
+        Ok(())
+    }))
+}

@@ -1,0 +1,106 @@
+//! Between floats and bytes, with one scale and zero point for a whole tensor.
+
+use parking_lot::Mutex;
+
+use super::finish::{Block, Destination};
+use super::{Codes, Finish, nearest, value_of};
+use crate::kernels::lanes::{for_vectors, load};
+use crate::kernels::{GRAIN_BYTES, math};
+use crate::pool;
+use crate::simd::{self, CACHE_LINE, Isa, Level};
+
+/// Tasks take whole cache lines of bytes, and at least this many.
+const GRAIN_LINES: usize = GRAIN_BYTES / size_of::<f32>() / CACHE_LINE;
+
+/// `saturate(round(x / scale) + zero_point)`, with halves going to the even neighbour and NaN to the byte 0.
+pub fn quantize(values: &[f32], scale: f32, zero_point: i32, signed: bool, out: &mut [u8]) {
+    let (level, low) = (simd::level(), (if signed { -128 } else { 0 } - zero_point) as f32);
+    pool::for_each_rows(out, CACHE_LINE, GRAIN_LINES, |lines, out| {
+        let values = &values[lines.start * CACHE_LINE..][..out.len()];
+        simd::dispatch!(level, |_isa| quantize_part(values, scale, zero_point, low, out));
+    });
+}
+
+#[inline(always)]
+fn quantize_part(values: &[f32], scale: f32, zero_point: i32, low: f32, out: &mut [u8]) {
+    let high = low + 255.0;
+    for (out, value) in out.iter_mut().zip(values) {
+        let steps = value / scale;
+        let above = if steps > low { steps } else { low };
+        let code = nearest(if above < high { above } else { high }).wrapping_add_signed(zero_point);
+        *out = if steps.is_nan() { 0 } else { code } as u8;
+    }
+}
+
+pub fn dequantize(codes: Codes<'_>, scale: f32, out: &mut [f32]) {
+    let level = simd::level();
+    pool::for_each_rows(out, CACHE_LINE, GRAIN_LINES, |lines, out| {
+        dequantize_part(level, Codes { bytes: &codes.bytes[lines.start * CACHE_LINE..], ..codes }, scale, out);
+    });
+}
+
+/// [`dequantize`] on the calling thread.
+pub(super) fn dequantize_part(level: Level, codes: Codes<'_>, scale: f32, out: &mut [f32]) {
+    #[inline(always)]
+    fn convert(Codes { bytes, signed, zero_point }: Codes<'_>, scale: f32, out: &mut [f32]) {
+        for (&byte, out) in bytes[..out.len()].iter().zip(out) {
+            *out = (value_of(byte, signed) - zero_point) as f32 * scale;
+        }
+    }
+    simd::dispatch!(level, |_isa| convert(codes, scale, out));
+}
+
+/// Dequantizes and finishes in one pass. No step may work by rows or columns.
+pub fn requantize(codes: Codes<'_>, scale: f32, finish: &Finish<'_>, out: &mut [u8]) {
+    const CHUNK: usize = if cfg!(test) { 80 } else { 2048 };
+    let (level, len) = (simd::level(), codes.bytes.len());
+    let out = Destination::new(finish, out, 1, len);
+    pool::for_each_range(len.div_ceil(CHUNK), (GRAIN_LINES * CACHE_LINE).div_ceil(CHUNK), |chunks| {
+        pool::with_scratch(CHUNK, |values: &mut [f32]| {
+            for columns in chunks.map(|chunk| chunk * CHUNK..len.min((chunk + 1) * CHUNK)) {
+                let part = Codes { bytes: &codes.bytes[columns.start..], ..codes };
+                dequantize_part(level, part, scale, &mut values[..columns.len()]);
+                // SAFETY: tasks have different chunks.
+                unsafe { out.write_real(level, &Block { rows: 0..1, columns, stride: CHUNK }, values) };
+            }
+        });
+    });
+}
+
+/// The least and the greatest of zero and `values`. Both are NaN if a value is.
+pub fn range_with_zero(values: &[f32]) -> [f32; 2] {
+    let (level, whole) = (simd::level(), Mutex::new([0.0; 2]));
+    pool::for_each_range(values.len().div_ceil(CACHE_LINE), GRAIN_LINES, |lines| {
+        let part = &values[lines.start * CACHE_LINE..values.len().min(lines.end * CACHE_LINE)];
+        let range = simd::dispatch!(level, |isa| range_of(isa, part));
+        let mut whole = whole.lock();
+        *whole = widest(*whole, range);
+    });
+    whole.into_inner()
+}
+
+fn widest(a: [f32; 2], b: [f32; 2]) -> [f32; 2] {
+    if a.iter().chain(&b).any(|x| x.is_nan()) { [f32::NAN; 2] } else { [a[0].min(b[0]), a[1].max(b[1])] }
+}
+
+#[inline(always)]
+fn range_of<I: Isa>(isa: I, values: &[f32]) -> [f32; 2] {
+    const CHAINS: usize = 4;
+    let (mut lows, mut highs) = ([isa.zero(); CHAINS], [isa.zero(); CHAINS]);
+    let mut chunks = values.chunks_exact(CHAINS * I::LANES);
+    for chunk in &mut chunks {
+        for chain in 0..CHAINS {
+            let x = isa.load(&chunk[chain * I::LANES..]);
+            (lows[chain], highs[chain]) = (isa.min(x, lows[chain]), math::max_or_nan(isa, highs[chain], x));
+        }
+    }
+    let (mut low, mut high) = (isa.zero(), isa.zero());
+    for_vectors!(I, chunks.remainder().len(), |at, count| {
+        let x = load(isa, chunks.remainder(), at, count);
+        (low, high) = (isa.min(x, low), math::max_or_nan(isa, high, x));
+    });
+    for chain in 0..CHAINS {
+        (low, high) = (isa.min(lows[chain], low), math::max_or_nan(isa, high, highs[chain]));
+    }
+    if isa.any(isa.is_nan(high)) { [f32::NAN; 2] } else { [-isa.max_lanes(isa.neg(low)), isa.max_lanes(high)] }
+}

@@ -1,0 +1,230 @@
+//! Convolution of channels-last bytes. A matrix product is the case without spatial axes.
+//!
+//! Engines multiply stored values, and the zero points come in afterwards:
+//! `Σ (x - x₀)(w - w₀) = Σ x w - x₀ Σ (w - w₀) - w₀ Σ x`. An image is copied only to pad it, which is done with its
+//! zero point, or to give it the type that the engine wants.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::depthwise::IntegerDepthwise;
+use super::engine::{Engine, Operand, STEP_BYTES};
+use super::panels::{Extents, Panels};
+use super::product::{self, Centering, Left};
+use super::{Codes, Finish, sign_flip, value_of};
+use crate::error::Result;
+use crate::kernels::GRAIN_BYTES;
+use crate::kernels::slide::Slide;
+use crate::{pool, simd};
+
+/// Weights, and the attributes that do not depend on the input's size.
+#[derive(Clone, Copy, Debug)]
+pub struct Filters<'a> {
+    /// The weight for an output, a channel of its group and a tap is at `output * strides[0] + channel * strides[1] + tap`.
+    pub bytes: &'a [u8],
+    pub strides: [usize; 2],
+    pub signed: bool,
+    /// One for each output, of the weights' type.
+    pub zero_points: &'a [u8],
+    /// The input channels of one group.
+    pub depth: usize,
+    pub groups: usize,
+    pub kernel: [usize; 3],
+    pub dilations: [usize; 3],
+}
+
+impl Filters<'_> {
+    pub(super) fn taps(&self) -> usize {
+        self.kernel.iter().product()
+    }
+}
+
+/// Packed weights.
+pub struct IntegerConvolution(Algorithm);
+
+enum Algorithm {
+    Tiled(Box<Tiled>),
+    Depthwise(IntegerDepthwise),
+}
+
+impl IntegerConvolution {
+    /// `engine` is one for bytes. Weights that serve many runs are `is_lasting`.
+    pub fn new(engine: Engine, filters: &Filters<'_>, is_lasting: bool) -> Result<Self> {
+        Ok(Self(match IntegerDepthwise::new(filters) {
+            Some(depthwise) => Algorithm::Depthwise(depthwise),
+            None => Algorithm::Tiled(Tiled::new(engine, filters, is_lasting)?.into()),
+        }))
+    }
+
+    /// Fills `out`, whose length gives the batch size. The sums of each output start from its `offsets`.
+    pub fn run(&self, slides: &[Slide; 3], input: Codes<'_>, offsets: &[i32], finish: &Finish<'_>, out: &mut [u8]) {
+        if out.is_empty() {
+            return;
+        }
+        let pixels: usize = slides.iter().map(|slide| slide.output).product();
+        let batch = out.len() / (pixels * offsets.len() * finish.outcome.bytes());
+        match &self.0 {
+            Algorithm::Tiled(tiled) => tiled.run(batch, slides, input, offsets, finish, out),
+            Algorithm::Depthwise(depthwise) => depthwise.run(batch, slides, input, offsets, finish, out),
+        }
+    }
+
+    /// For traces.
+    pub fn algorithm(&self) -> &'static str {
+        match &self.0 {
+            Algorithm::Tiled(tiled) => tiled.panels.engine.name,
+            Algorithm::Depthwise(_) => "depthwise",
+        }
+    }
+}
+
+struct Tiled {
+    panels: Panels,
+    channels: usize,
+    /// How many taps along the last axis lie side by side in the image, and so make one run.
+    taps_per_run: usize,
+    /// `Σ (w - w₀)` for each output.
+    weight_sums: Vec<i32>,
+    /// A column of ones and each output's `w₀`, unless those are all zero.
+    asymmetry: Option<(Panels, Vec<i32>)>,
+}
+
+impl Tiled {
+    fn new(engine: Engine, filters: &Filters<'_>, is_lasting: bool) -> Result<Self> {
+        let &Filters { bytes, strides, depth, groups, .. } = filters;
+        let (taps, outputs) = (filters.taps(), filters.zero_points.len());
+        // Engines take signed weights.
+        let signed = |byte: u8| i16::from((byte ^ sign_flip(!filters.signed)) as i8);
+        // Groups narrower than a vector are joined into one whose weights between them stand for zero.
+        let group_outputs = (outputs / groups).max(1);
+        let joined = (1..=engine.lanes / group_outputs).rfind(|&count| groups.is_multiple_of(count)).unwrap_or(1);
+        let taps_per_run = if joined == groups && filters.dilations[2] == 1 { filters.kernel[2] } else { 1 };
+        let extents = Extents {
+            groups: groups / joined,
+            columns: outputs / groups * joined,
+            runs: taps / taps_per_run,
+            run_len: taps_per_run * joined * depth,
+        };
+        let zero_points: Vec<i32> = filters.zero_points.iter().map(|&byte| signed(byte).into()).collect();
+        let (panels, weight_sums) = Panels::new(engine, extents, is_lasting, &|output, column, pitch| {
+            let (zero_point, own) = (signed(filters.zero_points[output]), output / group_outputs % joined * depth);
+            for (run, values) in column.chunks_exact_mut(pitch).enumerate() {
+                for (tap, values) in values[..extents.run_len].chunks_exact_mut(joined * depth).enumerate() {
+                    if joined > 1 {
+                        values.fill(zero_point);
+                    }
+                    let (values, from) =
+                        (&mut values[own..][..depth], &bytes[output * strides[0] + run * taps_per_run + tap..]);
+                    match strides[1] {
+                        1 => values.iter_mut().zip(from).for_each(|(value, &byte)| *value = signed(byte)),
+                        stride => (0..depth).for_each(|channel| values[channel] = signed(from[channel * stride])),
+                    }
+                }
+            }
+            let sum = column.iter().fold(0i32, |sum, &value| sum.wrapping_add(value.into()));
+            let count = (extents.runs * extents.run_len) as i32;
+            sum.wrapping_sub(count.wrapping_mul(zero_point.into()))
+        })?;
+        let ones = || {
+            Panels::new(engine, Extents { groups: 1, columns: 1, ..extents }, false, &|_, column, pitch| {
+                column.chunks_exact_mut(pitch).for_each(|run| run[..extents.run_len].fill(1));
+            })
+        };
+        let ones = zero_points.iter().any(|&zero_point| zero_point != 0).then(ones).transpose()?;
+        Ok(Self {
+            panels,
+            channels: groups * depth,
+            taps_per_run,
+            weight_sums,
+            asymmetry: ones.map(|(ones, _)| (ones, zero_points)),
+        })
+    }
+
+    fn run(
+        &self,
+        batch: usize,
+        slides: &[Slide; 3],
+        input: Codes<'_>,
+        offsets: &[i32],
+        finish: &Finish<'_>,
+        out: &mut [u8],
+    ) {
+        let (operand, Extents { groups, run_len, .. }) = (self.panels.engine.operand, self.panels.extents);
+        let sizes = slides.map(|slide| slide.pad_before + slide.input + slide.pad_after);
+        let pixel = self.channels * operand.bytes();
+        let pitches = [pixel * sizes[2] * sizes[1], pixel * sizes[2], pixel];
+        let image = pitches[0].saturating_mul(sizes[0]);
+        let tap_starts = |axis: usize, every: usize| {
+            (0..slides[axis].kernel).step_by(every).map(move |tap| tap * slides[axis].dilation * pitches[axis])
+        };
+        let lines = tap_starts(0, 1).flat_map(|plane| tap_starts(1, 1).map(move |line| plane + line));
+        let runs: SmallVec<[usize; 64]> =
+            lines.flat_map(|line| tap_starts(2, self.taps_per_run).map(move |tap| line + tap)).collect();
+        let axis = |axis: usize| (slides[axis].output, slides[axis].stride * pitches[axis]);
+        let grid = [(batch, image), axis(0), axis(1), axis(2)];
+
+        let is_flipped = operand == if input.signed { Operand::Unsigned } else { Operand::Signed };
+        let zero_point = match operand {
+            Operand::Word => 0,
+            _ if is_flipped => value_of(input.zero_point as u8 ^ 0x80, !input.signed),
+            _ => input.zero_point,
+        };
+        let initial = |columns: Range<usize>, initial: &mut [i32]| {
+            let terms = offsets[columns.clone()].iter().zip(&self.weight_sums[columns]);
+            for (initial, (offset, sum)) in initial.iter_mut().zip(terms) {
+                *initial = offset.wrapping_sub(sum.wrapping_mul(zero_point));
+            }
+        };
+        let asymmetry = self.asymmetry.as_ref().map(|(ones, zero_points)| (ones, &zero_points[..]));
+        let mut multiply = |bytes: &[u8]| {
+            let left = Left { bytes, grid, runs: &runs, group_stride: pixel / groups };
+            product::multiply(&left, &self.panels, Centering { initial: &initial, asymmetry }, finish, out);
+        };
+
+        let is_padded = slides.iter().any(|slide| slide.pad_before + slide.pad_after > 0);
+        if !is_padded && !is_flipped && operand != Operand::Word && run_len.is_multiple_of(STEP_BYTES) {
+            return multiply(input.bytes);
+        }
+        // The last step of a run may reach past the image, where its weights are zero.
+        let len = image.saturating_mul(batch);
+        pool::with_scratch(len.saturating_add(STEP_BYTES), |staged| {
+            stage(operand, slides, input, self.channels, zero_point as u8, &mut staged[..len]);
+            multiply(staged);
+        });
+    }
+}
+
+/// Copies an image with its padding, in an engine's type. Words are centered, and bytes have `zero_point`.
+fn stage(operand: Operand, slides: &[Slide; 3], input: Codes<'_>, channels: usize, zero_point: u8, out: &mut [u8]) {
+    let sizes = slides.map(|slide| slide.pad_before + slide.input + slide.pad_after);
+    let (pixel, line_len, level) = (channels * operand.bytes(), slides[2].input * channels, simd::level());
+    let (staged_len, flip) = (sizes[2] * pixel, zero_point ^ input.zero_point as u8);
+    let inside = |axis: usize, at: usize| at.checked_sub(slides[axis].pad_before).filter(|&at| at < slides[axis].input);
+    pool::for_each_rows(out, staged_len, GRAIN_BYTES.div_ceil(2 * staged_len.max(1)), |lines, out| {
+        for (line, out) in lines.zip(out.chunks_exact_mut(staged_len)) {
+            let plane = line / sizes[1];
+            let (Some(z), Some(y)) = (inside(0, plane % sizes[0]), inside(1, line % sizes[1])) else {
+                out.fill(zero_point);
+                continue;
+            };
+            let line = (plane / sizes[0] * slides[0].input + z) * slides[1].input + y;
+            let (before, rest) = out.split_at_mut(slides[2].pad_before * pixel);
+            let (out, after) = rest.split_at_mut(slides[2].input * pixel);
+            before.fill(zero_point);
+            after.fill(zero_point);
+            let bytes = &input.bytes[line * line_len..][..line_len];
+            simd::dispatch!(level, |_isa| if operand == Operand::Word {
+                for (out, &byte) in out.as_chunks_mut().0.iter_mut().zip(bytes) {
+                    *out = ((value_of(byte, input.signed) - input.zero_point) as i16).to_ne_bytes();
+                }
+            } else if flip == 0 {
+                out.copy_from_slice(bytes);
+            } else {
+                for (out, &byte) in out.iter_mut().zip(bytes) {
+                    *out = byte ^ flip;
+                }
+            });
+        }
+    });
+}

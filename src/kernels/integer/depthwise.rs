@@ -1,0 +1,98 @@
+//! Depthwise convolution of bytes.
+//!
+//! Its sums are short enough to be exact in `f32`, and dot products would have nothing to sum across. So bands of the
+//! image are widened in the cache and go through [the float kernel](crate::kernels::depthwise).
+
+use super::convert::dequantize_part;
+use super::finish::{Block, Destination};
+use super::{Codes, Filters, Finish, value_of};
+use crate::kernels::GRAIN_BYTES;
+use crate::kernels::activation::Activation;
+use crate::kernels::depthwise::Depthwise;
+use crate::kernels::slide::Slide;
+use crate::pool;
+use crate::simd::{self, Isa};
+
+/// This many products of centered bytes stay below 2²⁴.
+const MAX_TAPS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
+
+pub(super) struct IntegerDepthwise {
+    filter: Depthwise,
+    channels: usize,
+}
+
+impl IntegerDepthwise {
+    pub fn new(filters: &Filters<'_>) -> Option<Self> {
+        let (&Filters { groups, kernel, signed, .. }, taps) = (filters, filters.taps());
+        let is_depthwise = groups > 1 && filters.depth == 1 && !filters.zero_points.is_empty();
+        (is_depthwise && kernel[0] == 1 && taps <= MAX_TAPS).then(|| {
+            let centered = |(output, &zero_point): (usize, &u8)| {
+                let weights = filters.bytes[output * filters.strides[0]..][..taps].iter();
+                weights.map(move |&weight| (value_of(weight, signed) - value_of(zero_point, signed)) as f32)
+            };
+            let weights: Vec<f32> = filters.zero_points.iter().enumerate().flat_map(centered).collect();
+            let multiplier = filters.zero_points.len() / groups;
+            let filter = Depthwise::new(&weights, None, [kernel[1], kernel[2]], multiplier, Activation::Identity);
+            Self { filter, channels: groups }
+        })
+    }
+
+    pub fn run(
+        &self,
+        batch: usize,
+        &[deep, down, across]: &[Slide; 3],
+        input: Codes<'_>,
+        offsets: &[i32],
+        finish: &Finish<'_>,
+        out: &mut [u8],
+    ) {
+        let (level, outputs, planes) = (simd::level(), offsets.len(), batch * deep.output);
+        let (input_line, output_line) = (across.input * self.channels, across.output * outputs);
+        let out = Destination::new(finish, out, planes * down.output * across.output, outputs);
+        let line_bytes = (input_line * down.stride + output_line) * size_of::<f32>();
+        let band_lines = (simd::caches().l2 / 4 / line_bytes).max(2);
+        let grain = (GRAIN_BYTES / line_bytes).max(2);
+        let sum_band = |plane: usize, first: usize, count: usize, sums: &mut [f32]| {
+            let lines = down.inputs_of(first..first + count);
+            let z = usize::try_from(deep.origin(plane % deep.output)).ok().filter(|&z| z < deep.input);
+            let Some(z) = z.filter(|_| lines.len() * input_line > 0) else { return sums.fill(0.0) };
+            let pad_before = (lines.start as isize - down.origin(first)) as usize;
+            let span = (count - 1) * down.stride + (down.kernel - 1) * down.dilation + 1;
+            let pad_after = span - pad_before - lines.len();
+            let band = Slide { input: lines.len(), output: count, pad_before, pad_after, ..down };
+            let start = ((plane / deep.output * deep.input + z) * down.input + lines.start) * input_line;
+            pool::with_scratch(lines.len() * input_line, |centered| {
+                dequantize_part(level, Codes { bytes: &input.bytes[start..], ..input }, 1.0, centered);
+                self.filter.run(&[band, across], centered, None, sums);
+            });
+        };
+        pool::for_each_range(planes * down.output, grain, |mut lines| {
+            while !lines.is_empty() {
+                let (plane, first) = (lines.start / down.output, lines.start % down.output);
+                let count = band_lines.min(lines.len()).min(down.output - first);
+                pool::with_scratch(count * output_line, |sums| {
+                    simd::with_level(level, || sum_band(plane, first, count, sums));
+                    simd::dispatch!(level, |isa| to_integers(isa, sums, offsets));
+                    let rows = lines.start * across.output..(lines.start + count) * across.output;
+                    let block = Block { rows, columns: 0..outputs, stride: outputs };
+                    // SAFETY: tasks have different lines.
+                    unsafe { out.write(level, &block, bytemuck::cast_slice_mut(sums)) };
+                });
+                lines.start += count;
+            }
+        });
+    }
+}
+
+/// Replaces whole numbers with the bits of integers, each plus its column's offset.
+#[inline(always)]
+fn to_integers<I: Isa>(isa: I, sums: &mut [f32], offsets: &[i32]) {
+    use crate::kernels::lanes::{for_vectors, load, store};
+    for pixel in sums.chunks_exact_mut(offsets.len()) {
+        for_vectors!(I, offsets.len(), |at, count| {
+            let offset = isa.to_bits(load(isa, bytemuck::cast_slice(offsets), at, count));
+            let sum = isa.add_i32(isa.to_i32(load(isa, pixel, at, count)), offset);
+            store(isa, pixel, at, count, isa.with_bits(sum));
+        });
+    }
+}

@@ -1,0 +1,62 @@
+//! Products and convolutions of narrow integers, with sums that are exact in 32 bits on every processor.
+//!
+//! An [`Engine`] is one way to multiply on this processor. `panels` lays weights out for it, and `product` walks tiles
+//! of sums over threads and caches. A tile reads each of its rows as a few runs of bytes straight from the image, so a
+//! convolution copies no windows. `finish` turns the sums into results while they are in the nearest cache.
+//! `words` runs float products on the same tiles, and `blocks` keeps the weights of float products in a few bits.
+
+#![allow(unsafe_code, reason = "tiles address strided memory whose bounds are checked once per product")]
+
+#[cfg(target_arch = "aarch64")]
+mod arm;
+mod blocks;
+mod convert;
+mod convolution;
+mod depthwise;
+mod engine;
+mod finish;
+mod panels;
+mod pooling;
+mod product;
+#[cfg(test)]
+mod tests;
+mod words;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub use blocks::{BlockProduct, BlockWeights};
+pub use convert::{dequantize, quantize, range_with_zero, requantize};
+pub use convolution::{Filters, IntegerConvolution};
+pub use engine::Engine;
+pub use finish::{Finish, Grid, Outcome, Step};
+pub use pooling::max_pool;
+pub use words::WordProduct;
+
+/// Quantized values of one byte each.
+#[derive(Clone, Copy, Debug)]
+pub struct Codes<'a> {
+    pub bytes: &'a [u8],
+    pub signed: bool,
+    pub zero_point: i32,
+}
+
+/// The number that a byte stands for.
+#[inline(always)]
+pub fn value_of(byte: u8, signed: bool) -> i32 {
+    // Without a branch, loops over this stay vectorized.
+    let flip = sign_flip(signed);
+    i32::from(byte ^ flip) - i32::from(flip)
+}
+
+/// What to xor with a byte so that it compares as an unsigned one.
+#[inline(always)]
+fn sign_flip(signed: bool) -> u8 {
+    u8::from(signed) << 7
+}
+
+/// The low bits of the integer nearest to `x`, which is below 2²² in size. Unlike `as`, it vectorizes.
+#[inline(always)]
+fn nearest(x: f32) -> u32 {
+    const WHOLE_NUMBERS_ONLY: f32 = (3 << 22) as f32;
+    (x + WHOLE_NUMBERS_ONLY).to_bits()
+}

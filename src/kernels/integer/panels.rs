@@ -1,0 +1,111 @@
+//! Weights in the order in which an engine's tiles read them.
+
+use std::ops::Range;
+
+use super::engine::Engine;
+use crate::error::Result;
+use crate::kernels::gemm::Storage;
+use crate::pool::{self, SharedOutput};
+
+/// The weights that are worth a task when packing.
+const PACKING_GRAIN: usize = 1 << 13;
+
+/// The sizes of a set of weights. A column is `runs` runs of `run_len` values.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Extents {
+    pub groups: usize,
+    /// Of one group.
+    pub columns: usize,
+    pub runs: usize,
+    pub run_len: usize,
+}
+
+/// The columns that one tile covers, which are all of one group.
+#[derive(Debug)]
+pub(super) struct Panel {
+    pub columns: Range<usize>,
+    pub group: usize,
+    pub vectors: usize,
+    pub bytes: Range<usize>,
+}
+
+#[derive(Debug)]
+pub(super) struct Panels {
+    pub engine: Engine,
+    pub extents: Extents,
+    /// In each run. Zero weights fill up the last.
+    pub steps: usize,
+    pub list: Vec<Panel>,
+    storage: Storage,
+}
+
+/// Writes a column's runs, each at the start of a chunk of the given length, and gives a summary of them.
+pub(super) type FillColumn<'a, T> = dyn Fn(usize, &mut [i16], usize) -> T + Sync + 'a;
+
+impl Panels {
+    /// The values must fit the engine's weights. Also gives the summary of each column.
+    pub fn new<T: Clone + Default + Send>(
+        engine: Engine,
+        extents: Extents,
+        is_lasting: bool,
+        fill: &FillColumn<'_, T>,
+    ) -> Result<(Self, Vec<T>)> {
+        let (steps, width) = (extents.run_len.div_ceil(engine.step_len()), engine.vectors * engine.lanes);
+        let (mut list, mut len) = (Vec::new(), 0);
+        for group in 0..extents.groups {
+            let (first, end) = (group * extents.columns, (group + 1) * extents.columns);
+            for columns in (first..end).step_by(width).map(|start| start..end.min(start + width)) {
+                let (vectors, start) = (columns.len().div_ceil(engine.lanes), len);
+                len += extents.runs * steps * vectors * engine.vector_bytes();
+                list.push(Panel { columns, group, vectors, bytes: start..len });
+            }
+        }
+        let mut storage = if is_lasting { Storage::lasting } else { Storage::transient }(len / size_of::<f32>())?;
+        let out = SharedOutput::new(bytemuck::cast_slice_mut::<_, u8>(storage.values_mut()));
+        let (pitch, mut summaries) = (steps * engine.step_len(), vec![T::default(); extents.groups * extents.columns]);
+        let shared_summaries = SharedOutput::new(&mut summaries);
+        pool::for_each_range(list.len(), PACKING_GRAIN.div_ceil(1 + width * extents.runs * pitch), |panels| {
+            let mut values = vec![0; extents.runs * pitch];
+            for panel in list[panels].iter().filter(|panel| !panel.bytes.is_empty()) {
+                // SAFETY: panels do not overlap, and each belongs to one task.
+                let (out, summaries) = unsafe {
+                    (
+                        out.slice(panel.bytes.start, panel.bytes.len()),
+                        shared_summaries.slice(panel.columns.start, panel.columns.len()),
+                    )
+                };
+                for (lane, column) in panel.columns.clone().enumerate() {
+                    summaries[lane] = fill(column, &mut values, pitch);
+                    interleave(&engine, &values, out, lane, panel.vectors * engine.lanes);
+                }
+            }
+        });
+        Ok((Self { engine, extents, steps, list, storage }, summaries))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(self.storage.values())
+    }
+
+    pub fn columns(&self) -> usize {
+        self.extents.groups * self.extents.columns
+    }
+}
+
+/// Puts each step of a column into its lane of a panel that is `lanes` wide.
+fn interleave(engine: &Engine, values: &[i16], panel: &mut [u8], lane: usize, lanes: usize) {
+    fn spread<const IN: usize, const OUT: usize>(
+        values: &[i16],
+        panel: &mut [u8],
+        [lane, lanes]: [usize; 2],
+        encode: impl Fn([i16; IN]) -> [u8; OUT],
+    ) {
+        let places = panel.as_chunks_mut::<OUT>().0.chunks_exact_mut(lanes);
+        places.zip(values.as_chunks::<IN>().0).for_each(|(step, &values)| step[lane] = encode(values));
+    }
+    match (engine.step_len(), engine.weight_bytes) {
+        (4, _) => spread::<4, 4>(values, panel, [lane, lanes], |step| step.map(|value| value as u8)),
+        (_, 1) => spread::<2, 2>(values, panel, [lane, lanes], |step| step.map(|value| value as u8)),
+        _ => spread::<2, 4>(values, panel, [lane, lanes], bytemuck::cast),
+    }
+}

@@ -1,0 +1,205 @@
+//! Every engine of every instruction set against plain loops.
+
+use super::*;
+use crate::kernels::activation::Activation;
+use crate::kernels::slide::Slide;
+use crate::kernels::testing::{Guarded, Random, coordinates, slide, sweep, tapped};
+
+/// Often the extremes, on which saturating instructions fail.
+fn bytes(random: &mut Random, len: usize) -> Vec<u8> {
+    let extreme = random.pick(&[None, None, Some([255, 127]), Some([128, 0])]);
+    (0..len)
+        .map(|_| extreme.map_or(random.size(0, 255) as u8, |pair| pair[usize::from(random.size(0, 9) == 0)]))
+        .collect()
+}
+
+/// The bytes that `fill` writes, which has guards on both sides.
+fn written(len: usize, fill: impl FnOnce(&mut [u8])) -> Vec<u8> {
+    const GUARD: usize = 128;
+    let mut words = vec![0xA5A5_A5A5_u32; (len + 2 * GUARD).div_ceil(4)];
+    let all: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+    fill(&mut all[GUARD..][..len]);
+    assert!(all[..GUARD].iter().chain(&all[GUARD + len..]).all(|&byte| byte == 0xA5), "wrote outside the output");
+    all[GUARD..][..len].to_vec()
+}
+
+fn number(byte: u8, signed: bool) -> i32 {
+    if signed { (byte as i8).into() } else { byte.into() }
+}
+
+fn on_grid(steps: f32, zero_point: i32, signed: bool) -> i32 {
+    let least = if signed { -128 } else { 0 };
+    (steps.round_ties_even() as i32).saturating_add(zero_point).clamp(least, least + 255)
+}
+
+fn some_slides(random: &mut Random, rank: usize) -> [Slide; 3] {
+    let small = |random: &mut Random| loop {
+        let slide = slide(random, 12 / rank);
+        if slide.kernel <= 7 / rank {
+            break slide;
+        }
+    };
+    [3, 2, 1].map(|from| if rank >= from { small(random) } else { Slide::UNIT })
+}
+
+/// For each output pixel, the taps that fall on the input and the pixels under them.
+fn windows(batch: usize, slides: &[Slide; 3]) -> Vec<Vec<(usize, usize)>> {
+    let window = |at: Vec<usize>| {
+        let pixel = |tap: Vec<usize>| {
+            (0..3).try_fold(at[0], |pixel, i| Some(pixel * slides[i].input + tapped(&slides[i], at[i + 1], tap[i])?))
+        };
+        let taps = slides.map(|slide| slide.kernel);
+        coordinates(&taps).map(pixel).enumerate().filter_map(|(tap, pixel)| Some((tap, pixel?))).collect()
+    };
+    coordinates(&[batch, slides[0].output, slides[1].output, slides[2].output]).map(window).collect()
+}
+
+#[test]
+fn sums_are_exact() {
+    sweep(40, |random| {
+        let rank = random.size(0, 3);
+        let (slides, batch) = (some_slides(random, rank), random.size(1, if rank == 0 { 40 } else { 2 }));
+        let (groups, depth, group_outputs) = match random.size(0, 3) {
+            _ if rank == 0 => (1, random.size(0, 40), random.size(1, 140)),
+            0 => (random.size(2, 20), 1, random.size(1, 2)),
+            1 => (random.size(2, 4), random.size(2, 4), random.pick(&[2, 4, 9])),
+            _ => (1, random.size(1, 8), random.size(1, 70 / rank / rank)),
+        };
+        let (outputs, taps) = (groups * group_outputs, slides.iter().map(|slide| slide.kernel).product::<usize>());
+        let (weights, signed) = (bytes(random, outputs * depth * taps), random.flag());
+        let zero_points = if random.flag() { bytes(random, outputs) } else { vec![sign_flip(!signed); outputs] };
+        let strides = if rank == 0 && random.flag() { [1, outputs] } else { [depth * taps, taps] };
+        let (kernel, dilations) = (slides.map(|slide| slide.kernel), slides.map(|slide| slide.dilation));
+        let filters =
+            Filters { bytes: &weights, strides, signed, zero_points: &zero_points, depth, groups, kernel, dilations };
+        let image = bytes(random, slides.iter().fold(batch * groups * depth, |len, slide| len * slide.input));
+        let is_signed = random.flag();
+        let input = Codes { bytes: &image, signed: is_signed, zero_point: number(bytes(random, 1)[0], is_signed) };
+        let offsets: Vec<i32> = (0..outputs).map(|_| random.size(0, 1 << 30) as i32 - (1 << 29)).collect();
+
+        let mut expected = Vec::new();
+        for window in windows(batch, &slides) {
+            for output in 0..outputs {
+                let mut sum = offsets[output];
+                for (&(tap, pixel), channel) in window.iter().flat_map(|tap| (0..depth).map(move |at| (tap, at))) {
+                    let x = number(image[(pixel * groups + output / group_outputs) * depth + channel], is_signed);
+                    let weight = number(weights[output * strides[0] + channel * strides[1] + tap], signed);
+                    sum += (x - input.zero_point) * (weight - number(zero_points[output], signed));
+                }
+                expected.extend(sum.to_ne_bytes());
+            }
+        }
+        for engine in Engine::available(1) {
+            let convolution = IntegerConvolution::new(engine, &filters, false).unwrap();
+            let finish = Finish { steps: &[], outcome: Outcome::Sums };
+            let found = written(expected.len(), |out| convolution.run(&slides, input, &offsets, &finish, out));
+            assert!(found == expected, "{}: {batch} x {slides:?}, {groups} x {depth} to {outputs}", engine.name);
+        }
+    });
+}
+
+#[test]
+fn steps_give_the_same_bytes_everywhere() {
+    sweep(25, |random| {
+        let (rows, columns, signed) = (random.size(1, 20), random.size(1, 150), random.flag());
+        let (left, weights, stored) = (bytes(random, rows), bytes(random, columns), bytes(random, rows * columns));
+        let filters = Filters {
+            bytes: &weights,
+            strides: [1, 1],
+            signed: true,
+            zero_points: &vec![0; columns],
+            depth: 1,
+            groups: 1,
+            kernel: [1; 3],
+            dilations: [1; 3],
+        };
+        let (scales, shifts) = (random.floats(columns, 1e-3), random.floats(columns, 2.0));
+        let (row_scales, addend) = (random.floats(rows, 1.0), random.floats(rows * columns, 3.0));
+        let (scale, zero_point) = (random.pick(&[0.07, 0.5]), number(bytes(random, 1)[0], signed));
+        let (grid, is_stored) = (Grid::new(scale, zero_point, signed), random.flag());
+        let choices = [
+            Step::ScaleRows(&row_scales),
+            Step::Shift(&shifts),
+            Step::Add(&addend),
+            Step::AddStored(&stored, grid),
+            Step::Round(grid),
+            Step::Activate(Activation::Relu),
+            Step::Activate(Activation::LeakyRelu { alpha: 0.1 }),
+        ];
+        let mut steps = vec![Step::Scale(&scales)];
+        steps.extend((0..random.size(0, 5)).map(|_| random.pick(&choices)));
+
+        let code = |x: f32| on_grid(x * scale.recip(), zero_point, signed);
+        let result = |at: usize| {
+            let (row, column) = (at / columns, at % columns);
+            steps.iter().fold((number(left[row], false) * number(weights[column], true)) as f32, |x, step| match step {
+                Step::Scale(_) => x * scales[column],
+                Step::ScaleRows(_) => x * row_scales[row],
+                Step::Shift(_) => x + shifts[column],
+                Step::Add(_) => x + addend[at],
+                Step::AddStored(..) => x + (number(stored[at], signed) - zero_point) as f32 * scale,
+                Step::Round(_) => (code(x) - zero_point) as f32 * scale,
+                Step::Activate(Activation::Relu) => x.max(0.0),
+                Step::Activate(_) => x * if x < 0.0 { 0.1 } else { 1.0 },
+            })
+        };
+        let convolution = IntegerConvolution::new(Engine::fastest(1), &filters, false).unwrap();
+        let run = |outcome, out: &mut [u8]| {
+            let input = Codes { bytes: &left, signed: false, zero_point: 0 };
+            convolution.run(&[Slide::UNIT; 3], input, &vec![0; columns], &Finish { steps: &steps, outcome }, out);
+        };
+        let results = (0..rows * columns).map(result);
+        if is_stored {
+            let found = written(rows * columns, |out| run(Outcome::Stored(grid), out));
+            assert_eq!(found, results.map(|x| code(x) as u8).collect::<Vec<_>>());
+        } else {
+            let mut out = Guarded::new(rows * columns);
+            run(Outcome::Real, bytemuck::cast_slice_mut(out.slice()));
+            out.assert_close(results.map(f64::from), 0.0, &(rows, columns));
+        }
+    });
+}
+
+#[test]
+fn conversions_round_halves_to_even_and_saturate() {
+    sweep(20, |random| {
+        let (len, signed, scale) = (random.size(0, 700), random.flag(), random.pick(&[0.5, 0.3]));
+        let zero_point = number(bytes(random, 1)[0], signed);
+        let mut values: Vec<f32> = random.floats(len, 400.0).iter().map(|x| x.round() / 4.0).collect();
+        if len > 0 {
+            values[random.size(0, len - 1)] = random.pick(&[0.0, f32::NAN, f32::INFINITY, -1e30]);
+        }
+        let codes = written(len, |out| quantize(&values, scale, zero_point, signed, out));
+        let code = |x: &f32| if x.is_nan() { 0 } else { on_grid(x / scale, zero_point, signed) as u8 };
+        assert_eq!(codes, values.iter().map(code).collect::<Vec<_>>());
+
+        let mut out = Guarded::new(len);
+        dequantize(Codes { bytes: &codes, signed, zero_point }, scale, out.slice());
+        let real = |&code| f64::from((number(code, signed) - zero_point) as f32 * scale);
+        out.assert_close(codes.iter().map(real), 0.0, &len);
+
+        let range = range_with_zero(&values);
+        if values.iter().any(|x| x.is_nan()) {
+            assert!(range.iter().all(|x| x.is_nan()));
+        } else {
+            assert_eq!(range, [f32::min, f32::max].map(|pick| values.iter().copied().fold(0.0, pick)));
+        }
+    });
+}
+
+#[test]
+fn the_maximum_pool_ignores_padding() {
+    sweep(20, |random| {
+        let (rank, channels, signed) = (random.size(1, 3), random.size(1, 45), random.flag());
+        let slides = some_slides(random, rank);
+        let image = bytes(random, slides.iter().fold(2 * channels, |len, slide| len * slide.input));
+        let mut expected = Vec::new();
+        for window in windows(2, &slides) {
+            expected.extend((0..channels).map(|channel| {
+                let values = window.iter().map(|(_, pixel)| number(image[pixel * channels + channel], signed));
+                values.max().unwrap_or(if signed { -128 } else { 0 }) as u8
+            }));
+        }
+        assert_eq!(written(expected.len(), |out| max_pool(&slides, channels, &image, signed, out)), expected);
+    });
+}

@@ -1,0 +1,122 @@
+//! Recognizes the products and convolutions whose operands are quantized.
+
+use super::stored::{Stored, grid_of, is_byte};
+use crate::ir::ops::{
+    BlockMatMul, Broadcast, Conv, Dequantize, Epilogue, Finish, FinishStep, Granularity, IntegerProduct, MatMul,
+    ProductForm, Quantize, SubtractZeroPoint, Transpose,
+};
+use crate::ir::{Node, ValueId};
+use crate::opt::{Rewriter, Rule};
+use crate::tensor::{DType, Dim, Tensor};
+
+pub(super) const RULES: &[Rule] = &[of_centered_bytes, of_dequantized_bytes, of_block_weights, skip_round_trip];
+
+/// This many products of centered bytes cannot overflow 32 bits.
+const SAFE_DEPTH: usize = i32::MAX as usize / (255 * 255);
+
+/// The form of a product without an epilogue, and the axis of its weights that output channels run along.
+fn form_of(g: &Rewriter, node: &Node) -> Option<(ProductForm, usize)> {
+    if let Some(&MatMul { transpose_b, epilogue }) = node.op() {
+        let axis = g.rank(node.inputs[1]) - 1 - usize::from(transpose_b);
+        return (epilogue == Epilogue::default()).then_some((ProductForm::MatMul { transpose_b }, axis));
+    }
+    let Conv { window, groups, epilogue } = node.op::<Conv>()?.clone();
+    (epilogue == Epilogue::default() && window.rank() <= 3).then_some((ProductForm::Conv { window, groups }, 0))
+}
+
+/// A single value or a list, as a list with an entry for each of the node's output channels.
+fn per_channel(g: &mut Rewriter, node: &Node, values: ValueId) -> Option<ValueId> {
+    let (channels, len) = (g.dims(node.output()).last()?.clone(), g.tensor_type(values).ok()?.count());
+    let list = g.reshape(values, &[len]).ok()?;
+    g.broadcast(list, &[channels]).ok()
+}
+
+/// `operands` are the data, the weights and their zero points. A `scale` makes the result real.
+fn build(
+    g: &mut Rewriter,
+    node: &Node,
+    form: ProductForm,
+    operands: [ValueId; 4],
+    scale: Option<ValueId>,
+) -> Option<ValueId> {
+    let ([x, x_zero_point, weights, zero_points], zero) = (operands, g.scalar(DType::I32, 0.0).ok()?);
+    let mut inputs = vec![x, g.reshape(x_zero_point, &[]).ok()?, weights];
+    for values in [zero_points, zero].into_iter().chain(scale) {
+        inputs.push(per_channel(g, node, values)?);
+    }
+    let finish = scale.map(|_| Finish { steps: vec![FinishStep::Scale], stored: None });
+    g.apply(IntegerProduct { form, finish }, &inputs).ok()
+}
+
+/// The bytes and the zero point behind an int32 operand, and the axes along which that zero point varies.
+fn centered(g: &mut Rewriter, value: ValueId) -> Option<(ValueId, ValueId, Vec<usize>)> {
+    // A convolution's importer puts the channels last afterwards.
+    let transposed = g.made_by::<Transpose>(value).map(|(op, inputs)| (op.clone(), inputs[0]));
+    let source = transposed.as_ref().map_or(value, |&(_, source)| source);
+    let (_, &[bytes, zero_point]) = g.made_by::<SubtractZeroPoint>(source)? else { return None };
+    let (dims, skipped) = (g.dims(zero_point), g.rank(bytes) - g.rank(zero_point));
+    let axes: Vec<usize> = (0..dims.len()).filter(|&axis| !dims[axis].is_one()).map(|axis| axis + skipped).collect();
+    match transposed {
+        _ if !is_byte(g.dtype(bytes)) => None,
+        Some((transpose, _)) if axes.is_empty() => Some((g.apply(transpose, &[bytes]).ok()?, zero_point, axes)),
+        Some(_) => None,
+        None => Some((bytes, zero_point, axes)),
+    }
+}
+
+/// The QLinear and Integer operators, and dynamic quantization.
+fn of_centered_bytes(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let (form, channel_axis) = form_of(g, node)?;
+    let (x, x_zero_point, _) = centered(g, node.inputs[0]).filter(|(.., axes)| axes.is_empty())?;
+    let (weights, zero_points, _) =
+        centered(g, node.inputs[1]).filter(|(.., axes)| axes.iter().all(|&axis| axis == channel_axis))?;
+    build(g, node, form, [x, x_zero_point, weights, zero_points], None)
+}
+
+/// QDQ graphs, and Caffe2's operators. A product of two activations stays float, where attention can take it.
+fn of_dequantized_bytes(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let (form, channel_axis) = form_of(g, node)?;
+    let weights =
+        Stored::behind(g, node.inputs[1]).filter(|weights| weights.axis.is_none_or(|axis| axis == channel_axis))?;
+    let shape = g.as_constant(weights.bytes)?.shape();
+    let depth = match form {
+        ProductForm::MatMul { transpose_b } => shape[shape.len() - 2 + usize::from(transpose_b)],
+        ProductForm::Conv { .. } => shape[1..].iter().product(),
+    };
+    // The float product that the model asks for does not wrap around.
+    let x = Stored::behind(g, node.inputs[0]).filter(|x| x.axis.is_none() && depth <= SAFE_DEPTH)?;
+    let scale = g.mul(x.scale, weights.scale).ok()?;
+    build(g, node, form, [x.bytes, x.zero_point, weights.bytes, weights.zero_point], Some(scale))
+}
+
+/// `MatMulNBits`, and its spelling with `DequantizeLinear`.
+fn of_block_weights(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let (ProductForm::MatMul { transpose_b }, _) = form_of(g, node)? else { return None };
+    let (&Dequantize { granularity }, &[codes, scales, zero_points]) = g.made_by(node.inputs[1])? else { return None };
+    let Granularity::Blocks { axis, size: block } = granularity else { return None };
+    let (real, is_matrix) = (g.dtype(scales), g.as_constant(codes)?.shape().len() == 2);
+    if !is_matrix || !g.dtype(codes).is_integer() || axis != usize::from(transpose_b) || real == DType::F64 {
+        return None;
+    }
+    // A symmetric model has one zero point, whose broadcast is too large to have been folded.
+    let zero_points = match g.made_by::<Broadcast>(zero_points) {
+        Some((op, &[single])) => {
+            let shape: Vec<usize> = op.dims.iter().map(Dim::as_usize).collect::<Option<_>>()?;
+            let byte = *g.as_constant(single).filter(|single| single.bytes().len() == 1)?.bytes().first()?;
+            let bytes = vec![byte; shape.iter().product()];
+            let filled = Tensor::from_bytes(g.dtype(codes), &shape, bytes.into()).ok()?;
+            g.constant(filled)
+        }
+        _ => zero_points,
+    };
+    let (x, scales) = (g.cast(node.inputs[0], DType::F32).ok()?, g.cast(scales, DType::F32).ok()?);
+    let product = g.apply(BlockMatMul { transpose_b, block }, &[x, codes, scales, zero_points]).ok()?;
+    g.cast(product, real).ok()
+}
+
+/// Quantizing to the grid that the values came from gives their bytes back.
+fn skip_round_trip(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let grid = node.op::<Quantize>().and_then(|_| grid_of(g, node.inputs[1], node.inputs[2]))?;
+    let stored = Stored::behind(g, node.inputs[0])?;
+    (grid_of(g, stored.scale, stored.zero_point)? == grid).then_some(stored.bytes)
+}
