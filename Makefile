@@ -1,4 +1,5 @@
 # Each target sets up what it needs. `make demo` takes only Rust and a C compiler; the others also Python 3.11.
+# The Caffe2 host needs Python 3.8, or conda to fetch it.
 
 # release, or dev: quick to compile and slow to run.
 PROFILE = release
@@ -6,6 +7,8 @@ PROFILE = release
 PYTHON ?= python3
 # A virtual environment of your own, to use as it is instead of the ones that are made under build/.
 ENV ?=
+# Likewise for the Caffe2 host.
+CAFFE2_ENV ?=
 # Passed on to the benchmark, to pytest or to the conformance runner.
 ARGS =
 # An image classifier and a PGM or PPM picture for the demo, in place of the digits.
@@ -26,6 +29,11 @@ OWN_ENV := $(and $(ENV),$(wildcard $(ENV)/bin/python),$(ENV))
 environment = $(if $(OWN_ENV),,build/venv-$(1)/installed)
 bin = $(or $(OWN_ENV),build/venv-$(1))/bin
 
+# The host opens the library by name. Its own operators get one thread, as they do in serving.
+caffe2_environment := $(if $(CAFFE2_ENV),,build/venv-caffe2/installed)
+caffe2 := LD_LIBRARY_PATH=$(OUT) OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(or $(CAFFE2_ENV),build/venv-caffe2)/bin/python
+
+.PHONY: test-caffe2 bench-caffe2
 .PHONY: demo build python test test-rust test-races test-c test-python test-wheel conformance bench gpu-bundle lint
 # The steps already use every core, and they share one target directory.
 .NOTPARALLEL:
@@ -45,7 +53,7 @@ python:
 	@ln -sf $(abspath $(wildcard python/glow_onnxifi/*.py*)) $(PACKAGE)
 	@ln -sf $(OUT)/libglow_onnxifi_native.so $(PACKAGE)/_native.abi3.so
 
-test: test-rust test-races test-c test-python
+test: test-rust test-races test-c test-python test-caffe2
 
 # Always in the dev profile, where debug assertions and overflow checks are on.
 # The library finds NVRTC's wheel in the test environment, and compiles the CUDA kernels with it.
@@ -63,6 +71,13 @@ test-c: python
 
 test-python: python $(call environment,test)
 	$(call bin,test)/python -m pytest $(ARGS)
+
+# The host exists only for x86-64 Linux.
+test-caffe2: python $(caffe2_environment)
+	$(caffe2) -m pytest tests/caffe2 $(ARGS)
+
+bench-caffe2: python $(caffe2_environment)
+	@$(caffe2) tests/caffe2/benchmark.py $(ARGS)
 
 # The package as users install it, rather than as `make python` lays it out.
 test-wheel: $(call environment,test)
@@ -94,4 +109,8 @@ build/venv-lint/installed: .ci/requirements.txt
 build/venv-%/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile -r $<
+	@touch $@
+
+build/venv-caffe2/installed: tests/caffe2/requirements.txt
+	tests/caffe2/install.sh $(@D)
 	@touch $@

@@ -13,8 +13,8 @@ use std::sync::Arc;
 
 pub use assignment::{AssignedPartition, Assignment};
 use bytes::Bytes;
-pub use caffe2::host::SCALING_PORTS;
-pub use caffe2::operator_names as caffe2_operators;
+pub use caffe2::host::{SCALING_PORTS, described};
+pub use caffe2::{Survey, operator_names as caffe2_operators};
 
 use crate::error::Result;
 use crate::ir::{Graph, Quantization, Signature};
@@ -132,18 +132,19 @@ impl ONNXIFIModelLoader {
         match options.dialect {
             Dialect::Onnx => onnx::load(onnx::decode(model)?, weights, options),
             Dialect::Caffe2Host if is_onnx(&model) => caffe2::host_onnx::load(onnx::decode(model)?, weights, options),
-            Dialect::Caffe2Host => Ok(Loaded::Ready(Box::new(caffe2::host::load(model, &weights)?))),
+            Dialect::Caffe2Host => {
+                Ok(Loaded::Ready(Box::new(caffe2::host::load(&caffe2::decode::binary(model)?, &weights)?)))
+            }
             Dialect::Caffe2 => caffe2::files::load(model, weights, options),
         }
     }
 
     /// Whether [`Self::parse`] would accept the model, judged without the values of weights that arrive beside it.
     pub fn check(model: Bytes, options: &LoadOptions) -> Result<Signature> {
-        let loaded = match options.dialect {
-            Dialect::Caffe2Host if is_onnx(&model) => caffe2::host_onnx::load_query(onnx::decode(model)?, options),
-            _ => Self::parse(model, Vec::new(), options),
-        };
-        Ok(match loaded? {
+        if options.dialect == Dialect::Caffe2Host {
+            return Survey::default().check(model, options);
+        }
+        Ok(match Self::parse(model, Vec::new(), options)? {
             Loaded::Ready(model) => model.signature,
             Loaded::Template(template) => template.signature().clone(),
         })

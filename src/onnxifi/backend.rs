@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::ports::check_ports;
-use super::{Descriptor, Graph, Outcome, failure};
+use super::{Descriptor, Graph, Outcome, failure, survey};
 use crate::loader::{Dialect, LoadOptions};
 use crate::options::{DeviceKind, Options};
 use crate::runtime::{BorrowedWeight, HostManager, ModelSource};
@@ -28,7 +28,8 @@ impl BackendId {
     }
 
     pub fn check_compatibility(self, model: &[u8]) -> Outcome {
-        check_ports(&self.source(model, Vec::new()).check()?)
+        let source = self.source(model, Vec::new());
+        check_ports(&if self.dialect == Dialect::Caffe2Host { survey::check(&source)? } else { source.check()? })
     }
 
     fn source<'a>(self, bytes: &'a [u8], weights: Vec<BorrowedWeight<'a>>) -> ModelSource<'a> {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::binding::{Binding, Bound};
-use super::padded_binding::{PaddedBinding, described};
+use super::padded_binding::PaddedBinding;
 use super::ports::Ports;
 use super::run::{Run, Work};
 use super::{Descriptor, Descriptors, Event, Failure, Outcome, PortInfo, TraceSink, failure};
 use crate::error::Result;
-use crate::loader::Dialect;
+use crate::loader::{Dialect, described};
 use crate::runtime::{DEFAULT_PRIORITY, Network};
 use crate::tensor::{Input, Shape};
 

@@ -87,6 +87,7 @@ impl GlowOnnxifiManager {
 
     /// Adds a reference to an ID.
     pub fn acquire_id(&self, id: BackendId) -> Handle {
+        super::survey::begin();
         let mut ids = self.ids.write();
         if let Some(held) = ids.iter_mut().find(|held| held.id == id) {
             held.references += 1;

@@ -14,6 +14,7 @@ mod manager;
 mod padded_binding;
 mod ports;
 mod run;
+mod survey;
 
 pub(crate) use backend::{Backend, BackendId};
 pub(crate) use binding::Descriptors;

@@ -19,12 +19,6 @@ use crate::runtime::{Network, Sizes};
 use crate::tensor::{DType, Input, Output, Shape, Tensor, TensorView, TensorViewMut, strides};
 use crate::{check, error};
 
-/// The ports that have descriptors: all but those for the scales of quantized tensors, which come last.
-pub(super) fn described(ports: &[Port]) -> &[Port] {
-    let quantized = ports.iter().filter(|port| port.quantization.is_some()).count();
-    &ports[..ports.len().saturating_sub(quantized * SCALING_PORTS.len())]
-}
-
 pub(super) struct PaddedBinding {
     sizes: Sizes,
     sources: Vec<Source>,

@@ -56,3 +56,19 @@ fn the_operators_page_matches_the_rules() {
     }
     check_up_to_date(PATH, &expected);
 }
+
+#[test]
+fn the_caffe2_page_lists_the_operators() {
+    const PATH: &str = "docs/caffe2.md";
+    const MARKER: &str = "<!-- The rest is generated from src/loader/caffe2/ops/: UPDATE=1 cargo test generated -->\n";
+    let page = fs::read_to_string(PATH).unwrap();
+    let (prose, _) = page.split_once(MARKER).unwrap();
+    let mut lines = vec![String::new()];
+    for name in onnxifi::loader::caffe2_operators() {
+        match lines.last_mut().filter(|line| !line.is_empty() && line.len() + name.len() < 117) {
+            Some(line) => *line += &format!(" `{name}`"),
+            None => lines.push(format!("`{name}`")),
+        }
+    }
+    check_up_to_date(PATH, &format!("{prose}{MARKER}{}\n", lines.join("\n")));
+}

@@ -1,10 +1,12 @@
 //! The tests that use the library from outside. They share one binary, since each binary costs a link.
 
+mod caffe2;
 mod generated;
 mod gpu;
 mod layers;
 mod optimizer;
 mod quantized_kernels;
 mod random_graphs;
+mod recommender;
 mod session;
 mod sketch;

@@ -13,7 +13,7 @@ use crate::sketch::{Sketch, difference, inputs_for};
 
 /// Optimizes the sketched graph, checks its results, and gives the names of the steps that remain.
 #[track_caller]
-fn steps(sketch: impl FnOnce(&mut Sketch) -> Result<Vec<ValueId>>) -> String {
+pub fn steps(sketch: impl FnOnce(&mut Sketch) -> Result<Vec<ValueId>>) -> String {
     let mut s = Sketch::new(1);
     let outputs = sketch(&mut s).unwrap();
     let graph = s.b.finish(&outputs);

@@ -1,8 +1,9 @@
 //! Reads a `NetDef` in protobuf's binary or text format.
 
 use bytes::Bytes;
+use once_cell::sync::Lazy;
 use prost::Message;
-use prost_reflect::{DescriptorPool, DynamicMessage};
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
 
 use super::proto::NetDef;
 use crate::error::Result;
@@ -10,6 +11,11 @@ use crate::{check, error};
 
 /// The text parser recurses without a limit of its own.
 const MAX_TEXT_DEPTH: usize = 32;
+
+static SCHEMA: Lazy<Option<MessageDescriptor>> = Lazy::new(|| {
+    let schemas = DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..]);
+    schemas.ok()?.get_message_by_name("caffe2.NetDef")
+});
 
 pub fn binary(bytes: Bytes) -> Result<NetDef> {
     NetDef::decode(bytes).map_err(|cause| error!(InvalidProtobuf, "the bytes are not a Caffe2 net: {cause}"))
@@ -23,9 +29,7 @@ pub fn binary_or_text(bytes: Bytes) -> Result<NetDef> {
     let invalid = |cause: &dyn std::fmt::Display| error!(InvalidProtobuf, "the text is not a Caffe2 net: {cause}");
     let text = str::from_utf8(&bytes).map_err(|cause| invalid(&cause))?.trim_start_matches('\u{FEFF}');
     check!(depth(text) <= MAX_TEXT_DEPTH, InvalidProtobuf, "the text nests deeper than {MAX_TEXT_DEPTH} levels")?;
-    let schemas = DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..]).ok();
-    let schema = schemas.and_then(|schemas| schemas.get_message_by_name("caffe2.NetDef"));
-    let schema = schema.ok_or_else(|| error!(Internal, "the library was built without Caffe2's schema"))?;
+    let schema = SCHEMA.clone().ok_or_else(|| error!(Internal, "the library was built without Caffe2's schema"))?;
     let message = DynamicMessage::parse_text_format(schema, text).map_err(|cause| invalid(&cause))?;
     message.transcode_to().map_err(|cause| invalid(&cause))
 }

@@ -4,7 +4,7 @@
 //! to be float32, or the integers that the operators reading them need, and the graph is built when a run shows
 //! their shapes: once for all sizes of their first axes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -37,14 +37,13 @@ pub fn load(model: Bytes, mut weights: Vec<Weight>, options: &LoadOptions) -> Re
     let init = options.init_net.clone().map(decode::binary_or_text).transpose().within(|| "the init net")?;
     let (init, net) = (init.unwrap_or_default(), Net::new(&proto.op, distinct(&proto.external_output))?);
 
-    let is_given = |name: &str| weights.iter().any(|weight| weight.name == name);
-    let given: std::collections::HashSet<&str> = weights.iter().map(|weight| weight.name.as_str()).collect();
+    let given: HashSet<&str> = weights.iter().map(|weight| weight.name.as_str()).collect();
     let made = distinct(init.op.iter().flat_map(|op| &op.output));
     let inputs = input_types(&proto, &net, &made.iter().chain(&given).copied().collect(), &options.inputs)?;
     let is_input = |name: &str| inputs.iter().any(|input| input.name == name);
     let wanted = made.into_iter().filter(|name| net.needs(name) && !given.contains(name) && !is_input(name));
     let initialized = initialize(&init, wanted.collect()).within(|| "the init net")?;
-    if let Some(input) = inputs.iter().find(|input| is_given(&input.name)) {
+    if let Some(input) = inputs.iter().find(|input| given.contains(input.name.as_str())) {
         return Err(error!(InvalidName, "{:?} is given both as an input and as a weight", input.name));
     }
     weights.extend(initialized);
@@ -66,7 +65,7 @@ pub fn load(model: Bytes, mut weights: Vec<Weight>, options: &LoadOptions) -> Re
 fn input_types(
     proto: &NetDef,
     net: &Net<'_>,
-    provided: &std::collections::HashSet<&str>,
+    provided: &HashSet<&str>,
     declared: &[InputType],
 ) -> Result<Vec<InputType>> {
     let read = proto.op.iter().flat_map(|op| &op.input).chain(&proto.external_output);

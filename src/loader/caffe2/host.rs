@@ -1,4 +1,4 @@
-//! Nets as the Caffe2 host sends them: with every input declared at its largest, and in a query the outputs too.
+//! Nets as the Caffe2 host sends them: with every input declared at its largest.
 //!
 //! Each size that can vary is a symbol of its own, so a request computes its real rows only and behaves as it does in
 //! Caffe2 even if its inputs differ in their batch sizes.
@@ -6,20 +6,18 @@
 //! The host's declarations of scales are guesses, while its descriptors hold the true ones. So each quantized input
 //! and output has two more ports, [`SCALING_PORTS`], which follow all the others.
 
-use std::collections::HashMap;
-
-use bytes::Bytes;
+use std::collections::{HashMap, HashSet};
 
 use super::declared::{Declarations, Declared, Extent};
 use super::net::{Net, Workspace, check_operators, describe, distinct};
 use super::node::{Blob, Scaling};
+use super::ops;
 use super::proto::NetDef;
-use super::{decode, ops};
 use crate::error::{Context, ErrorKind, Result};
 use crate::ir::ops::Binary;
 use crate::ir::{Builder, Port, Quantization, Relation, Signature, ValueId};
 use crate::loader::{Model, Weight};
-use crate::tensor::{Bindings, DType, Dim, TensorType, Type};
+use crate::tensor::{DType, Dim, TensorType};
 use crate::{check, error};
 
 /// The suffixes and types of the ports of rank 0 that go with a quantized one.
@@ -28,16 +26,21 @@ pub const SCALING_PORTS: [(&str, DType); 2] = [("scale", DType::F32), ("zero_poi
 /// What the host adds to each byte of a quantized output, and to its zero point.
 const HOST_OFFSET: f64 = 128.0;
 
-pub fn load(model: Bytes, weights: &[Weight]) -> Result<Model> {
-    let proto = decode::binary(model)?;
+/// The ports that have descriptors: all but [`SCALING_PORTS`].
+pub fn described(ports: &[Port]) -> &[Port] {
+    let quantized = ports.iter().filter(|port| port.quantization.is_some()).count();
+    &ports[..ports.len().saturating_sub(quantized * SCALING_PORTS.len())]
+}
+
+pub fn load(proto: &NetDef, weights: &[Weight]) -> Result<Model> {
     // The host drops whatever it hands over, so an operator is not to be passed over for having no result.
     check_operators(proto.op.iter())?;
     proto.op.iter().try_for_each(|op| refuse_packed_weights(op.r#type()).within(|| describe(op)))?;
     check!(!proto.external_output.is_empty(), InvalidModel, "the net has no outputs")?;
     let net = Net::new(&proto.op, distinct(&proto.external_output))?;
     // A size that is fixed in one operator's query may be symbolic in the whole net, and the answer was a promise.
-    match build(&proto, &net, weights, true) {
-        Err(error) if error.kind() == ErrorKind::UnsupportedShape => build(&proto, &net, weights, false).or(Err(error)),
+    match build(proto, &net, weights, true) {
+        Err(error) if error.kind() == ErrorKind::UnsupportedShape => build(proto, &net, weights, false).or(Err(error)),
         built => built,
     }
 }
@@ -55,7 +58,7 @@ fn declared_inputs<'a>(
 ) -> Result<Vec<(&'a str, Declared)>> {
     let (declarations, integers) = (Declarations::of(proto, "input"), net.integer_inputs());
     let listed = proto.arg.iter().filter(|arg| arg.name() == "initializers").flat_map(|arg| &arg.strings);
-    let weights: std::collections::HashSet<&[u8]> = listed.map(|name| &name[..]).collect();
+    let weights: HashSet<&[u8]> = listed.map(|name| &name[..]).collect();
     let mut inputs = Vec::new();
     for name in distinct(&proto.external_input).into_iter().filter(|name| !workspace.has(name)) {
         let undeclared = || error!(InvalidModel, "the input {name:?} has neither a declared shape nor a value");
@@ -90,7 +93,7 @@ fn free_transposed_batches(inputs: &mut [(&str, Declared)]) {
 }
 
 fn build(proto: &NetDef, net: &Net<'_>, weights: &[Weight], sizes_vary: bool) -> Result<Model> {
-    let (mut b, mut signature, mut largest) = (Builder::new(), Signature::default(), Bindings::default());
+    let (mut b, mut signature) = (Builder::new(), Signature::default());
     let mut workspace = Workspace::with_weights(&mut b, weights)?;
     let mut quantized = Vec::new();
     for (name, declared) in declared_inputs(proto, net, &workspace)? {
@@ -102,7 +105,6 @@ fn build(proto: &NetDef, net: &Net<'_>, weights: &[Weight], sizes_vary: bool) ->
                 continue;
             }
             let symbol = b.new_input_size();
-            largest.bind(symbol, size as i64);
             if extent == Extent::Batch {
                 b.require("the batch size", &symbol.into(), Relation::AtMost, &size.into())?;
             }
@@ -128,38 +130,12 @@ fn build(proto: &NetDef, net: &Net<'_>, weights: &[Weight], sizes_vary: bool) ->
     }
 
     let blobs = net.import(&mut b, workspace)?;
-    let declarations = Declarations::of(proto, "output");
-    for (&name, blob) in net.outputs().iter().zip(&blobs) {
-        let writer = proto.op.iter().rfind(|op| op.output.iter().any(|output| output == name));
-        if let Some(declared) = declarations.get(name)? {
-            let place = || writer.map_or_else(|| format!("output {name:?}"), describe);
-            check_output(name, &declared, b.ty(blob.value), blob.scaling.is_some(), &largest).within(place)?;
-        }
-    }
     let outputs = hand_over(&mut b, net.outputs(), &blobs, &mut signature)?;
     Ok(Model { signature, graph: b.finish(&outputs) })
 }
 
 fn scaling_ports(name: &str) -> [Port; 2] {
     SCALING_PORTS.map(|(suffix, dtype)| Port::new(format!("{name}:{suffix}"), TensorType { dtype, dims: Vec::new() }))
-}
-
-/// The host allocates what it has declared and hands that to the next operator, whatever was computed.
-fn check_output(name: &str, declared: &Declared, found: &Type, is_quantized: bool, largest: &Bindings) -> Result<()> {
-    let sizes: Vec<Option<i64>> = found.dims().iter().map(|dim| dim.evaluate(largest)).collect();
-    let agrees = |(size, &declared): (&Option<i64>, &usize)| size.is_none_or(|size| size == declared as i64);
-    let fits = sizes.len() == declared.shape.len() && sizes.iter().zip(&declared.shape).all(agrees);
-    let computed = || Signature::default().describe(found.dims(), largest);
-    let (shape, dtype) = (&declared.shape, declared.dtype);
-    check!(fits, MismatchingShape, "the host expects {name:?} to have the shape {shape:?}, and it has {}", computed())?;
-    let kind = |is_quantized| if is_quantized { "quantized " } else { "" };
-    let (expected, actual) = (kind(!declared.quantization.is_empty()), kind(is_quantized));
-    check!(
-        dtype == found.dtype() && expected == actual,
-        MismatchingDataType,
-        "the host expects {name:?} to be {expected}{dtype}, and it is {actual}{}",
-        found.dtype()
-    )
 }
 
 /// Adds the output ports, and gives their values.

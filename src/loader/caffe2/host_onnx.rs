@@ -6,14 +6,16 @@
 
 use std::collections::HashSet;
 
+use super::declared::{Declared, Extent, shape};
 use super::host::refuse_packed_weights;
+use super::survey::Query;
+use crate::error;
 use crate::error::Result;
 use crate::loader::onnx::proto::tensor_shape_proto::dimension::Value as Size;
 use crate::loader::onnx::proto::type_proto::{Tensor as TensorInfo, Value as Kind};
 use crate::loader::onnx::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto};
 use crate::loader::{LoadOptions, Loaded, Weight, onnx};
-use crate::tensor::{DType, Dim, Tensor};
-use crate::{check, error};
+use crate::tensor::{DType, Tensor};
 
 /// The domain under which PyTorch exports Caffe2's operators.
 pub const DOMAIN: &str = "org.pytorch._caffe2";
@@ -45,32 +47,35 @@ pub fn load(mut model: ModelProto, mut weights: Vec<Weight>, options: &LoadOptio
     }
 }
 
-/// Loads a query, in which weights look like inputs, and checks the outputs that the host would allocate.
-pub fn load_query(mut model: ModelProto, options: &LoadOptions) -> Result<Loaded> {
-    let is_from_host = model.producer_name() == "caffe2";
-    let declared = model.graph.iter().flat_map(|graph| &graph.output).filter(|_| is_from_host).cloned();
-    let declared: Vec<ValueInfoProto> = declared.collect();
+/// For a query, in which weights look like inputs.
+pub fn load_at_largest(mut model: ModelProto, options: &LoadOptions) -> Result<Loaded> {
     translate(&mut model)?;
-    let loaded = onnx::load(model, Vec::new(), options)?;
-    for (index, mut output) in declared.into_iter().enumerate() {
-        let name = output.name().to_owned();
-        let unknown = || error!(UnsupportedShape, "the host cannot tell the shape of {name:?} before a run");
-        let (Loaded::Ready(model), Some(info)) = (&loaded, tensor_info(&mut output)) else { return Err(unknown()) };
-        let dtype = DType::from_code(info.elem_type().into()).map_err(|_| unknown())?;
-        let size = |size: &Option<Size>| if let Some(Size::DimValue(size)) = size { Some(*size) } else { None };
-        let shape: Vec<Option<i64>> =
-            info.shape.iter().flat_map(|shape| &shape.dim).map(|dim| size(&dim.value)).collect();
-        let found = &model.signature.outputs[index].ty;
-        let agrees = |(dim, &size): (&Dim, &Option<i64>)| dim.as_fixed().is_none() || dim.as_fixed() == size;
-        let fits = shape.len() == found.dims().len() && found.dims().iter().zip(&shape).all(agrees);
-        let shape: Vec<i64> = shape.into_iter().flatten().collect();
-        check!(
-            fits && dtype == found.dtype(),
-            MismatchingShape,
-            "the host expects {name:?} to be {dtype}{shape:?}, and it is {found}"
-        )?;
+    onnx::load(model, Vec::new(), options)
+}
+
+pub(super) fn query(model: &ModelProto) -> Query {
+    let (empty, is_from_transformer) = (GraphProto::default(), model.producer_name() == "caffe2");
+    let graph = model.graph.as_ref().unwrap_or(&empty);
+    // Other exporters often declare stale shapes, and nobody allocates by those.
+    let output = |output: &ValueInfoProto| is_from_transformer.then(|| declared(output)).transpose();
+    Query {
+        subject: graph.node.first().map_or("the model", NodeProto::op_type).to_owned(),
+        is_from_transformer,
+        inputs: graph.input.iter().map(|input| (input.name().to_owned(), None)).collect(),
+        outputs: graph.output.iter().map(|value| (value.name().to_owned(), output(value))).collect(),
     }
-    Ok(loaded)
+}
+
+fn declared(value: &ValueInfoProto) -> Result<Declared> {
+    let unknown = || error!(UnsupportedShape, "the host cannot tell the shape of {:?} before a run", value.name());
+    let Some(Kind::TensorType(info)) = value.r#type.as_ref().and_then(|ty| ty.value.as_ref()) else {
+        return Err(unknown());
+    };
+    let dtype = DType::from_code(info.elem_type().into()).map_err(|_| unknown())?;
+    let size = |size: &Option<Size>| if let Some(Size::DimValue(size)) = size { Ok(*size) } else { Err(unknown()) };
+    let sizes =
+        info.shape.iter().flat_map(|shape| &shape.dim).map(|dim| size(&dim.value)).collect::<Result<Vec<_>>>()?;
+    Ok(Declared { dtype, shape: shape(&sizes)?, extents: vec![Extent::Fixed; sizes.len()], quantization: Vec::new() })
 }
 
 fn tensor_info(value: &mut ValueInfoProto) -> Option<&mut TensorInfo> {

@@ -10,7 +10,7 @@
 //! | [`files`] | a predict net | as the caller or a run tells | an init net |
 
 mod declared;
-mod decode;
+pub(super) mod decode;
 pub(super) mod files;
 pub(super) mod host;
 pub(super) mod host_onnx;
@@ -18,8 +18,10 @@ mod net;
 mod node;
 mod ops;
 pub(super) mod proto;
+mod survey;
 
 pub(super) use net::import_foreign;
+pub use survey::Survey;
 
 /// Whether an operator of this type has an importer.
 pub(super) fn has_operator(name: &str) -> bool {

@@ -7,23 +7,23 @@ use super::elementwise::combine;
 use super::layers::{fully_connected, weight_matrix};
 use super::windows::{convolve, pool};
 use super::{Blob, Node, Rule};
-use crate::check;
 use crate::error::Result;
 use crate::ir::ops::{Binary, Granularity, PoolKind, Reduction, Unary};
 use crate::ir::{Builder, Quantization, ValueId};
 use crate::loader::caffe2::node::Scaling;
 use crate::loader::layers;
 use crate::tensor::{DType, Dim};
+use crate::{check, error};
 
 pub(super) const RULES: &[Rule] = &[
-    Rule::quantized("Int8Quantize", |n, b| quantize_result(n, b, n.input(0)?)),
+    Rule::quantized("Int8Quantize", |n, b| quantize_result(n, b, n.input(0)?, false)),
     Rule::quantized("Int8Dequantize", |n, b| Ok(dequantize(b, n.blob(0)?)?.into())),
-    Rule::quantized("Int8FC", |n, b| fc(n, b).and_then(|y| finish(n, b, y))),
+    Rule::quantized("Int8FC", |n, b| fc(n, b).and_then(|y| finish(n, b, y, false))),
     Rule::quantized("Int8FCPackWeight", pack_weights),
-    Rule::quantized("Int8Conv", |n, b| conv(n, b).and_then(|y| finish(n, b, y))),
-    Rule::quantized("Int8ConvRelu", |n, b| conv(n, b).and_then(|y| finish_with_relu(n, b, y))),
-    Rule::quantized("Int8Sum", |n, b| sum(n, b).and_then(|y| finish(n, b, y))),
-    Rule::quantized("Int8SumRelu", |n, b| sum(n, b).and_then(|y| finish_with_relu(n, b, y))),
+    Rule::quantized("Int8Conv", |n, b| conv(n, b).and_then(|y| finish(n, b, y, false))),
+    Rule::quantized("Int8ConvRelu", |n, b| conv(n, b).and_then(|y| finish(n, b, y, true))),
+    Rule::quantized("Int8Sum", |n, b| sum(n, b).and_then(|y| finish(n, b, y, false))),
+    Rule::quantized("Int8SumRelu", |n, b| sum(n, b).and_then(|y| finish(n, b, y, true))),
     Rule::quantized("Int8Relu", relu),
     Rule::quantized("Int8MaxPool", max_pool),
     Rule::quantized("Int8AveragePool", average_pool),
@@ -42,8 +42,17 @@ pub(super) fn given_scaling(n: &Node<'_>, b: &mut Builder, dtype: DType) -> Resu
 }
 
 /// The uint8 scaling that covers 0 and all of `x`, or with `by_row` one for each position along its first axis.
-fn measured_scaling(b: &mut Builder, x: ValueId, by_row: bool) -> Result<Scaling> {
+fn measured_scaling(n: &Node<'_>, b: &mut Builder, x: ValueId, by_row: bool) -> Result<Scaling> {
     const SCALE_OF_ZEROS: f64 = 0.1;
+    const OTHER_CHOICES: [&str; 4] = [
+        "preserve_activation_sparsity",
+        "preserve_weight_sparsity",
+        "force_scale_power_of_two",
+        "activation_precision",
+    ];
+    for name in OTHER_CHOICES {
+        check!(!n.flag(name)?, UnsupportedAttribute, "the argument {name:?} is not supported")?;
+    }
     let rows = layers::flatten(b, x, usize::from(by_row))?;
     let dims = b.dims(rows)[..usize::from(by_row)].to_vec();
     let mut extreme = |reduction: Reduction| {
@@ -74,19 +83,28 @@ fn dequantize(b: &mut Builder, blob: Blob) -> Result<ValueId> {
     }
 }
 
-fn quantize_result(n: &Node<'_>, b: &mut Builder, y: ValueId) -> Result<Blob> {
+/// With `is_rectified`, DNNLOWP spends no codes on negative values, even if the arguments do.
+fn quantize_result(n: &Node<'_>, b: &mut Builder, y: ValueId, is_rectified: bool) -> Result<Blob> {
     let is_given = !is_dnnlowp(n) || (n.argument("Y_scale").is_some() && n.argument("Y_zero_point").is_some());
-    let scaling = if is_given { given_scaling(n, b, DType::U8)? } else { measured_scaling(b, y, false)? };
+    let mut scaling = if is_given { given_scaling(n, b, DType::U8)? } else { measured_scaling(n, b, y, false)? };
+    if is_rectified && is_dnnlowp(n) {
+        let last_code = b.scalar(DType::F32, 255.0)?;
+        let zero_point = b.cast(scaling.zero_point, DType::F32)?;
+        let codes_above = b.sub(last_code, zero_point)?;
+        let greatest = b.mul(codes_above, scaling.scale)?;
+        scaling = measured_scaling(n, b, greatest, false)?;
+    }
     quantize(b, y, scaling)
 }
 
-fn finish(n: &Node<'_>, b: &mut Builder, y: ValueId) -> Result<Blob> {
-    if n.flag("dequantize_output")? { Ok(y.into()) } else { quantize_result(n, b, y) }
-}
-
-fn finish_with_relu(n: &Node<'_>, b: &mut Builder, y: ValueId) -> Result<Blob> {
-    let y = b.unary(Unary::Relu, y)?;
-    finish(n, b, y)
+fn finish(n: &Node<'_>, b: &mut Builder, y: ValueId, with_relu: bool) -> Result<Blob> {
+    let y = if with_relu { b.unary(Unary::Relu, y)? } else { y };
+    if n.flag("dequantize_output")? {
+        return Ok(y.into());
+    }
+    let next = n.text("followed_by")?.filter(|_| is_dnnlowp(n));
+    check!(!matches!(next, Some("Sigmoid" | "Tanh")), UnsupportedAttribute, "only a Relu is supported as followed_by")?;
+    quantize_result(n, b, y, with_relu || next == Some("Relu"))
 }
 
 /// An input's integers and their scaling.
@@ -97,7 +115,7 @@ fn operand(n: &Node<'_>, b: &mut Builder, index: usize, by_row: bool) -> Result<
     }
     let is_measurable = (is_dnnlowp(n) || n.flag("dequantize_output")?) && b.dtype(blob.value) == DType::F32;
     check!(is_measurable, InvalidModel, "expected a quantized tensor as input {index}, found {}", b.ty(blob.value))?;
-    let scaling = measured_scaling(b, blob.value, by_row)?;
+    let scaling = measured_scaling(n, b, blob.value, by_row)?;
     Ok((quantize(b, blob.value, scaling)?.value, scaling))
 }
 
@@ -148,10 +166,10 @@ fn product_operands(n: &Node<'_>, b: &mut Builder) -> Result<(ValueId, ValueId, 
 }
 
 fn fc(n: &Node<'_>, b: &mut Builder) -> Result<ValueId> {
-    n.blob(2)?;
     let (x, weights, bias) = product_operands(n, b)?;
+    let bias = bias.ok_or_else(|| error!(InvalidModel, "expected a bias as input 2, found none"))?;
     let weights = weight_matrix(n, b, weights)?;
-    fully_connected(n, b, [x, weights, bias.unwrap_or(x)], false)
+    fully_connected(n, b, [x, weights, bias], false)
 }
 
 fn conv(n: &Node<'_>, b: &mut Builder) -> Result<ValueId> {
@@ -180,5 +198,5 @@ fn max_pool(n: &Node<'_>, b: &mut Builder) -> Result<Blob> {
 fn average_pool(n: &Node<'_>, b: &mut Builder) -> Result<Blob> {
     let (x, _) = real_activations(n, b, 0)?;
     let y = pool(n, b, x, if is_dnnlowp(n) { PoolKind::Average } else { PoolKind::AverageWithPads })?;
-    finish(n, b, y)
+    finish(n, b, y, false)
 }
