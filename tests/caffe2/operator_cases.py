@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from single_operator import FEATURES, LENGTHS, PROTO, Case, Fed, N, bools, floats, ints, made, quantized, weight
+from single_operator import FEATURES, LENGTHS, PROTO, Case, Fed, N, bools, copied, floats, ints, made, quantized, weight
 
 SHAPES = [(N,), (N, 19), (N, 3, 2, 7)]
 ORDERS = ["NCHW", "NHWC"]
@@ -261,6 +261,8 @@ def movement():
         yield Case("Gather", x, weight(ints(3, low=-4, high=4, dtype=dtype)), axis=1, wrap_indices=1)
         yield Case("Gather", x, ints(N, 4, 2, high=6, dtype=dtype), axis=2, match_outer=1)
         yield Case("BatchGather", x, weight(ints(2, 3, high=4, dtype=dtype)))
+        yield Case("ScatterAssign", copied(floats(9, 2, 3)), ints(N, high=9, dtype=dtype), floats(N, 2, 3))
+        yield Case("ScatterAssign", copied(ints(4)), ints(N, 2, high=4, dtype=dtype), ints(N, 2))
         yield Case("BatchGather", floats(N, 9), ints(4, high=9, dtype=dtype))
         yield Case("BatchGather", x, ints(N, 2, high=4, dtype=dtype), match_outer=1)
 

@@ -53,6 +53,11 @@ def bools(*shape):
     return dataclasses.replace(ints(*shape, high=2), through=("Cast", {"to": PROTO.BOOL}), inside=True)
 
 
+def copied(given):
+    """For an operator that must work in place."""
+    return dataclasses.replace(given, through=("Copy", {}), inside=True)
+
+
 def quantized(*shape, scale=0.02, zero_point=110):
     return dataclasses.replace(floats(*shape), through=("Int8Quantize", {"Y_scale": scale, "Y_zero_point": zero_point}))
 
@@ -115,7 +120,8 @@ class Trial:
             self.operands.append(name)
         self.on_host = list(m.ops)
         m.ops += inside
-        m.op(case.kind, self.operands, extra=case.outputs - 1, **case.args)
+        in_place = self.operands[0] if case.kind == "ScatterAssign" else None
+        m.op(case.kind, self.operands, out=in_place, extra=case.outputs - 1, **case.args)
         m.outputs = list(m.ops[-1].output[: case.compared])
         if case.gives_bool:
             m.outputs[-1] = m.op("Cast", m.outputs[-1], to=PROTO.INT32)

@@ -342,9 +342,11 @@ def test_indices_may_be_hinted_without_a_type():
 
 def test_a_recommender_as_onnx_serves_partial_batches():
     m = dlrm(FLOAT_TABLES)
-    offloaded = Instance(m, m.cut(use_onnx=True))
-    request = m.request(m.max_batch)
-    m.compare("full batch", offloaded.run(request), m.native(request))
+    offloaded = Instance(m, m.offload(use_onnx=True))
+    for batch in m.max_batch, 3:
+        request = m.request(batch)
+        got = {name: rows[:batch] for name, rows in offloaded.run(request).items()}
+        m.compare(f"batch {batch}", got, m.native(request))
 
 
 def test_messages_reach_the_user():

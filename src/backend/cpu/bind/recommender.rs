@@ -1,18 +1,19 @@
-//! Embedding bags and the feature interaction.
+//! Embedding bags, the feature interaction and buckets.
 
 use smallvec::SmallVec;
 
 use crate::backend::cpu::kernel::{Binding, Call, Kernel, Site};
 use crate::error::{Context, Result};
-use crate::ir::ops::{Bags, EmbeddingBag, Lookup, LookupInputs, PairwiseDots, RowFormat, outside_table};
+use crate::ir::ops::{Bags, EmbeddingBag, Lookup, LookupInputs, PairwiseDots, RowFormat, SearchSorted, outside_table};
 use crate::kernels::embedding::{self, Indices, Part, Source, Table};
 use crate::kernels::interaction::pairwise_dots;
 use crate::pool;
-use crate::tensor::{DType, TensorView};
+use crate::tensor::{DType, Element, TensorView};
 
 pub(super) const BINDINGS: &[Binding] = &[
     Binding { accepts: |site| site.is_f32::<EmbeddingBag>(), prepare: embedding_bag },
     Binding { accepts: |site| site.is_f32::<PairwiseDots>(), prepare: dots },
+    Binding { accepts: is_plain_search, prepare: search },
 ];
 
 type Operands = (Option<Lookup>, LookupInputs<usize>);
@@ -82,6 +83,30 @@ fn dots(site: &Site<'_>) -> Result<Kernel> {
     Ok(Kernel::new(move |call| {
         let (x, shape) = (call.inputs[0].as_slice(), call.inputs[0].shape());
         pairwise_dots(x, shape[1], shape[2], &pairs, call.outputs[0].as_mut_slice());
+        Ok(())
+    }))
+}
+
+fn is_plain_search(site: &Site<'_>) -> bool {
+    site.op::<SearchSorted>().is_some() && matches!(site.dtype(0), DType::F32 | DType::I64)
+}
+
+fn search(_: &Site<'_>) -> Result<Kernel> {
+    fn find_places<T: Element + PartialOrd>(call: Call<'_, '_>) {
+        const GRAIN: usize = 1024;
+        let (values, sorted) = (call.inputs[0].as_slice::<T>(), call.inputs[1].as_slice::<T>());
+        pool::for_each_rows(call.outputs[0].as_mut_slice::<i32>(), 1, GRAIN, |range, places| {
+            for (place, value) in places.iter_mut().zip(&values[range]) {
+                *place = sorted.partition_point(|entry| entry < value) as i32;
+            }
+        });
+    }
+    Ok(Kernel::new(|call| {
+        if call.inputs[0].dtype() == DType::F32 {
+            find_places::<f32>(call)
+        } else {
+            find_places::<i64>(call)
+        }
         Ok(())
     }))
 }
