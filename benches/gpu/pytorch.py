@@ -3,6 +3,7 @@
 import copy
 import fcntl
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -85,6 +86,8 @@ def time_peers(case: Case, seconds: float) -> None:
     if input() == "go":
         times = {name: min(median_ms(run, feed, seconds) for run in runs) for name, runs in engines.items()}
         print(json.dumps(times), flush=True)
+    # The next case waits for this process to end, and PyTorch takes seconds to shut down.
+    os._exit(0)
 
 
 def main() -> None:

@@ -53,12 +53,26 @@ class Target:
             ]
 
 
+class GpuTarget(Target):
+    def takes(self, case):
+        # PoCL is slow to compile and to run. An expanded case spells an operator out in others that have their own.
+        return self.device_kind == "CUDA" or (case.kind != "real" and "_expanded" not in case.name)
+
+    def run(self, case):
+        model, feeds = gpu_device.with_constant_sizes(case)
+        prepared = glow_onnxifi.backend.prepare(model, backend=self.device_kind)
+        results = [prepared.run(inputs) for inputs in feeds]
+        if case.has_only_tensors_of(PLAIN_TYPES) and gpu_device.is_claimed(case):
+            assert not (on_host := gpu_device.operators_on_the_host(prepared.session)), f"{on_host} ran on the CPU"
+        return results
+
+
 TARGETS = {
     "cpu": Target("CPU"),
     "interpreter": Target("Interpreter"),
     "c-cpu": Target("CPU", through_c=True),
     "c-interpreter": Target("Interpreter", through_c=True),
-    "gpu": Target(gpu_device.KIND),
+    "gpu": GpuTarget(gpu_device.KIND),
 }
 
 

@@ -9,7 +9,7 @@ import pytest
 import glow_onnxifi
 import gpu_models
 from glow_onnxifi import DeviceArray, InferenceSession
-from gpu_device import KIND, steps_on_the_host
+from gpu_device import KIND, operators_on_the_host
 from models import AFFINE, LOOKUP, identity, serialized
 
 X, SHIFT = np.float32([[1, 2, 3], [4, 5, 6]]), np.float32([10, 20, 30])
@@ -39,7 +39,7 @@ def assert_same_as_on_the_cpu(model, feed):
 @pytest.mark.parametrize("build", [gpu_models.resnet18, gpu_models.dlrm])
 def test_a_model_runs_on_the_gpu_alone(build):
     model, feed = build()
-    assert steps_on_the_host(assert_same_as_on_the_cpu(model, feed), feed) == []
+    assert operators_on_the_host(assert_same_as_on_the_cpu(model, feed)) == []
 
 
 @pytest.mark.network
@@ -49,7 +49,7 @@ def test_minilm_runs_on_the_gpu_alone():
     ids = np.random.default_rng(0).integers(30_000, size=(2, 16))
     feed = {"input_ids": ids, "attention_mask": np.int64(np.arange(16) < [[16], [9]]), "token_type_ids": ids % 2}
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    assert steps_on_the_host(assert_same_as_on_the_cpu(model, feed), feed) == []
+    assert operators_on_the_host(assert_same_as_on_the_cpu(model, feed)) == []
 
 
 SPLIT = serialized("""
@@ -66,7 +66,7 @@ SPLIT = serialized("""
 def test_a_model_split_between_cpu_and_gpu():
     feed = {"x": np.random.default_rng(0).standard_normal((9, 3, 3), np.float32)}
     session = assert_same_as_on_the_cpu(SPLIT, feed)
-    assert 0 < len(steps_on_the_host(session, feed)) < len(session.profile(feed, runs=1))
+    assert {step.device for step in session.profile(feed, runs=1)} == {"CPU:0", f"{KIND}:0"}
     # One of these outputs has a size that only the run can tell.
     for got, want in zip(session.run(None, {"x": on_gpu(feed["x"])}), session.run(None, feed), strict=True):
         np.testing.assert_array_equal(got.numpy(), want, strict=True)

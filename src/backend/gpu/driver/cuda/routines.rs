@@ -1,4 +1,4 @@
-//! Chooses among the vendor libraries' plans for a problem by timing them, and remembers the choice.
+//! Tries the vendor libraries' plans for a problem, and remembers the fastest that works.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,6 +19,8 @@ use crate::error::Result;
 /// What the libraries are told of every buffer's address.
 pub(super) const ALIGNMENT: usize = 16;
 const REMEMBERED_PROBLEMS: usize = 1024;
+/// A call of up to this many microseconds is timed as several in a row.
+const SHORT_CALL: f32 = 200.0;
 const TIMED_CALLS: usize = 4;
 /// A library's earlier suggestion is kept unless a later one takes less than this share of its time, so that noise
 /// seldom changes the choice and with it the rounding of results.
@@ -138,8 +140,12 @@ impl Libraries {
             || self.cudnn.get_or_init(|| optional(Cudnn::new(&self.context, &self.device, self.nvrtc))).as_ref();
         let plans = match problem {
             Problem::Product(product) => cublas().map(|library| library.plans(product)),
-            Problem::Convolution(convolution) => cudnn().map(|library| library.convolution_plans(convolution)),
-            Problem::Attention(attention) => cudnn().map(|library| library.attention_plans(attention)),
+            Problem::Convolution(convolution) => {
+                cudnn().map(|library| library.convolution_plan(convolution).map(Vec::from_iter))
+            }
+            Problem::Attention(attention) => {
+                cudnn().map(|library| library.attention_plan(attention).map(Vec::from_iter))
+            }
         };
         plans.and_then(|plans| plans.inspect_err(|error| log::debug!("{problem:?}: {error}")).ok()).unwrap_or_default()
     }
@@ -173,21 +179,34 @@ impl Trial {
         Ok(Self { context: Arc::clone(context), stream, events, buffers, workspace, _memory: memory })
     }
 
-    /// Microseconds for one call, measured in a graph since a library's host code can outlast its kernels.
+    /// Microseconds for one call. Short ones are measured in a graph, since a library's host code can outlast them.
     fn time(&self, plan: &dyn Plan) -> Result<f32> {
-        let (context, api, stream) = (&self.context, self.context.api, self.stream.raw);
-        let [start, end] = self.events.each_ref().map(|event| event.raw);
+        let (api, stream) = (self.context.api, self.stream.raw);
         // SAFETY: the buffers have the problem's sizes, and `Libraries::routine` holds the context and the turn.
+        let call = || unsafe { plan.call(stream, &self.buffers, self.workspace) };
+        let alone = self.second_time(&call)?;
+        if alone > SHORT_CALL {
+            return Ok(alone);
+        }
+        // SAFETY: the stream is this trial's own, and the graph's buffers outlive it.
         unsafe {
-            let call = || plan.call(stream, &self.buffers, self.workspace);
-            call()?;
-            let graph = context.capture(stream, || (0..TIMED_CALLS).try_for_each(|_| call()))?;
-            api.cuGraphLaunch(graph.raw, stream)?;
+            let graph = self.context.capture(stream, || (0..TIMED_CALLS).try_for_each(|_| call()))?;
+            Ok(self.second_time(&|| api.cuGraphLaunch(graph.raw, stream))? / TIMED_CALLS as f32)
+        }
+    }
+
+    /// Puts work on the stream twice, and returns the microseconds that the second took.
+    fn second_time(&self, enqueue: &dyn Fn() -> Result<()>) -> Result<f32> {
+        let (api, stream) = (self.context.api, self.stream.raw);
+        let [start, end] = self.events.each_ref().map(|event| event.raw);
+        enqueue()?;
+        // SAFETY: the stream and the events are alive.
+        unsafe {
             api.cuEventRecord(start, stream)?;
-            api.cuGraphLaunch(graph.raw, stream)?;
+            enqueue()?;
             api.cuEventRecord(end, stream)?;
             api.cuEventSynchronize(end)?;
-            Ok(written(|elapsed| api.cuEventElapsedTime(elapsed, start, end))? * 1000.0 / TIMED_CALLS as f32)
+            Ok(written(|elapsed| api.cuEventElapsedTime(elapsed, start, end))? * 1000.0)
         }
     }
 }

@@ -30,6 +30,7 @@ fn near_parts_share_a_copy_and_long_ones_are_cut() {
 }
 
 fn device() -> Arc<dyn Driver> {
+    crate::options::set_log_level(crate::Options::from_env().unwrap().log);
     open(0, None).unwrap()
 }
 

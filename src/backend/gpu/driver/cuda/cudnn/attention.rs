@@ -16,16 +16,16 @@ const HEADS_INSIDE_ROWS: [usize; 4] = [0, 2, 1, 3];
 const HEADS_INSIDE_COLUMNS: [usize; 4] = [0, 3, 1, 2];
 
 impl Cudnn {
-    pub fn attention_plans(self: &Arc<Self>, problem: &FusedAttention) -> Result<Vec<Box<dyn Plan>>> {
+    pub fn attention_plan(self: &Arc<Self>, problem: &FusedAttention) -> Result<Option<Box<dyn Plan>>> {
         let data_type = match problem.precision {
             Precision::Float16 => DATA_HALF,
             Precision::BFloat16 => DATA_BFLOAT16,
-            Precision::Float32 | Precision::Tf32 => return Ok(Vec::new()),
+            Precision::Float32 | Precision::Tf32 => return Ok(None),
         };
         let FusedAttention { batch, heads, key_heads, queries, keys, width, .. } = *problem;
         // The limits of cuDNN's support matrix that hold on every device, which its engines do not all check.
         if self.architecture < 80 || !width.is_multiple_of(8) || width > 128 || keys == 1 {
-            return Ok(Vec::new());
+            return Ok(None);
         }
         let per_query = Layout::new(&[batch, heads, queries, width], &HEADS_INSIDE_ROWS);
         let transposed_keys = Layout::new(&[batch, key_heads, width, keys], &HEADS_INSIDE_COLUMNS);
@@ -56,13 +56,17 @@ impl Cudnn {
         let shifted = step(&mut graph, POINTWISE_SUB, scores, Some(largest))?;
         let powers = step(&mut graph, POINTWISE_EXP, shifted, None)?;
         let total = reduce(&mut graph, REDUCE_TENSOR_ADD, powers, &per_row)?;
+        // Nothing reads the rows' statistics, but they are part of the pattern.
+        let logarithm = graph.tensor(Place::Virtual, DATA_FLOAT, &per_row)?;
+        let statistics = graph.tensor(Place::Virtual, DATA_FLOAT, &per_row)?;
+        graph.pointwise(POINTWISE_LOG, total, None, logarithm)?;
+        graph.pointwise(POINTWISE_ADD, largest, Some(logarithm), statistics)?;
         let weights = graph.tensor(Place::Virtual, data_type, &per_score)?;
         graph.pointwise(POINTWISE_DIV, powers, Some(total), weights)?;
         multiply(&mut graph, weights, v, output)?;
 
-        let choosing =
-            Choosing { refused_notes: &[NUMERICAL_NOTE_NONDETERMINISTIC], allows_compiling: true, candidates: 1 };
-        Ok(graph.plans(&choosing)?.into_iter().map(|plan| Box::new(plan) as _).collect())
+        let choosing = Choosing { refused_notes: &[NUMERICAL_NOTE_NONDETERMINISTIC], allows_compiling: true };
+        Ok(graph.first_plan(&choosing)?.map(|plan| Box::new(plan) as _))
     }
 }
 

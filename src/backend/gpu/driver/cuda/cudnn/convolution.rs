@@ -26,7 +26,7 @@ extern "C" __global__ void run(float* y, const float* bias, const float* residua
 }"#;
 
 impl Cudnn {
-    pub fn convolution_plans(self: &Arc<Self>, problem: &Convolution) -> Result<Vec<Box<dyn Plan>>> {
+    pub fn convolution_plan(self: &Arc<Self>, problem: &Convolution) -> Result<Option<Box<dyn Plan>>> {
         let mut refused = vec![
             NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
             NUMERICAL_NOTE_NONDETERMINISTIC,
@@ -36,25 +36,17 @@ impl Cudnn {
         // Converting down is to float16, and tensor cores take float32 as TF32.
         refused.extend((problem.precision != Precision::Float16).then_some(NUMERICAL_NOTE_DOWN_CONVERT_INPUTS));
         refused.extend((problem.precision == Precision::Float32).then_some(NUMERICAL_NOTE_TENSOR_CORE));
-        let choosing = Choosing { refused_notes: &refused, allows_compiling: false, candidates: 4 };
-        let plans_of = |problem| self.convolution_graph(problem).and_then(|graph| graph.plans(&choosing));
-
-        let whole = plans_of(problem).inspect_err(|error| log::debug!("{problem:?}: {error}")).unwrap_or_default();
-        let mut plans: Vec<Box<dyn Plan>> = whole.into_iter().map(|plan| Box::new(plan) as _).collect();
-        let bare = Convolution { bias: false, residual: false, relu: false, ..problem.clone() };
-        if bare != *problem {
-            let epilogue = self.epilogue.get_or_try_init(|| {
-                Kernel::load(&self.context, &kernel::compile(self.nvrtc, EPILOGUE, self.architecture)?).map(Arc::new)
-            })?;
-            for convolution in plans_of(&bare)? {
-                plans.push(Box::new(TwoSteps {
-                    convolution,
-                    epilogue: Arc::clone(epilogue),
-                    problem: problem.clone(),
-                }));
-            }
+        let choosing = Choosing { refused_notes: &refused, allows_compiling: false };
+        let plan_of = |problem| self.convolution_graph(problem).and_then(|graph| graph.first_plan(&choosing));
+        if let Ok(Some(fused)) = plan_of(problem) {
+            return Ok(Some(Box::new(fused)));
         }
-        Ok(plans)
+        let bare = Convolution { bias: false, residual: false, relu: false, ..problem.clone() };
+        let Some(convolution) = plan_of(&bare)? else { return Ok(None) };
+        let epilogue = self.epilogue.get_or_try_init(|| {
+            Kernel::load(&self.context, &kernel::compile(self.nvrtc, EPILOGUE, self.architecture)?).map(Arc::new)
+        })?;
+        Ok(Some(Box::new(TwoSteps { convolution, epilogue: Arc::clone(epilogue), problem: problem.clone() })))
     }
 
     fn convolution_graph(self: &Arc<Self>, problem: &Convolution) -> Result<Graph> {
@@ -120,7 +112,7 @@ struct TwoSteps {
 
 impl Plan for TwoSteps {
     fn library(&self) -> &'static str {
-        "cuDNN+epilogue"
+        "cuDNN"
     }
 
     fn workspace_bytes(&self) -> usize {

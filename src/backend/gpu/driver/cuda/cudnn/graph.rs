@@ -1,4 +1,4 @@
-//! Builds a cuDNN operation graph and turns the engines that take it into plans.
+//! Builds a cuDNN operation graph and turns an engine that takes it into a plan.
 
 use std::sync::Arc;
 
@@ -56,7 +56,6 @@ pub(super) struct Choosing<'a> {
     pub refused_notes: &'a [i32],
     /// Such an engine takes up to seconds for each plan.
     pub allows_compiling: bool,
-    pub candidates: usize,
 }
 
 pub(super) struct Graph {
@@ -123,24 +122,17 @@ impl Graph {
         self.operation(BACKEND_OPERATION_POINTWISE_DESCRIPTOR, settings, &tensors, &[]).map(|()| result)
     }
 
-    /// Plans of the first engines that cuDNN suggests and `choosing` allows.
-    pub fn plans(mut self, choosing: &Choosing<'_>) -> Result<Vec<Execution>> {
+    /// A plan of the first engine that cuDNN suggests and `choosing` allows. Timing the later ones would take seconds
+    /// for a model, and seldom finds a better one.
+    pub fn first_plan(mut self, choosing: &Choosing<'_>) -> Result<Option<Execution>> {
         let attributes =
             [(ATTR_OPERATIONGRAPH_HANDLE, Handle), (ATTR_OPERATIONGRAPH_OPS, Descriptors(&self.operations))];
         self.descriptors.push(self.library.describe(BACKEND_OPERATIONGRAPH_DESCRIPTOR, &attributes)?);
         let graph = Arc::new(self);
-        let mut plans = Vec::new();
-        for mode in [HEUR_MODE_A, HEUR_MODE_FALLBACK] {
-            let configurations = graph.configurations(mode).inspect_err(|error| log::trace!("{error}"));
-            let usable = configurations.unwrap_or_default().into_iter().filter_map(|configuration| {
-                graph.plan(configuration, choosing).inspect_err(|error| log::trace!("{error}")).ok()?
-            });
-            plans.extend(usable.take(choosing.candidates));
-            if !plans.is_empty() {
-                break;
-            }
-        }
-        Ok(plans)
+        let report = |error: &crate::Error| log::debug!("{error}");
+        let suggested = |mode| graph.configurations(mode).inspect_err(report).unwrap_or_default();
+        let mut configurations = [HEUR_MODE_A, HEUR_MODE_FALLBACK].into_iter().flat_map(suggested);
+        Ok(configurations.find_map(|configuration| graph.plan(configuration, choosing).inspect_err(report).ok()?))
     }
 
     fn configurations(&self, mode: i32) -> Result<Vec<Object>> {
