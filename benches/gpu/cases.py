@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ..samples import Array, Feed
 
 MODELS = ("resnet50", "minilm", "dlrm")
 # Our options for each precision, and how far a result may lie from float32, as a share of the largest value.
-PRECISIONS: dict[str, tuple[dict[str, bool], float]] = {
+PRECISIONS: dict[str, tuple[dict[str, Any], float]] = {
     "float32": ({}, 1e-4),
     "tf32": ({"allow_tf32": True}, 3e-2),
     "float16": ({"global_fp16": True}, 5e-2),

@@ -7,5 +7,6 @@ driver=$(find /usr/lib /usr/local/lib -maxdepth 3 -name liboclgrind-rt-icd.so -p
 [[ $driver ]] || { echo "Oclgrind is not installed; Debian's package is oclgrind" >&2 && exit 1; }
 reports=$(mktemp)
 trap 'head -n 200 "$reports" >&2; rm "$reports"' EXIT
-GLOW_TEST_GPU=OpenCL OCL_ICD_VENDORS=$driver OCLGRIND_DATA_RACES=1 "$@" 2>"$reports"
-[[ ! -s $reports ]]
+# Oclgrind takes one kernel at a time in a context.
+RUST_TEST_THREADS=1 GLOW_TEST_GPU=OpenCL OCL_ICD_VENDORS=$driver OCLGRIND_DATA_RACES=1 "$@" 2>"$reports"
+! grep -qvE '^[0-9]+ warnings? generated\.$' "$reports"

@@ -41,14 +41,22 @@ part_rust() {
     for program in bin/rust-*; do "$program" gpu "${device_only[@]}" || status=1; done
     return $status
 }
-part_conformance() { "$PYTHON" tests/python/conformance.py --targets gpu --jobs "$((($(nproc) + 1) / 2))"; }
+part_conformance() {
+    local jobs=$((($(nproc) + 1) / 2)) version
+    "$PYTHON" tests/python/conformance.py --targets gpu --jobs $jobs && return
+    version=$("$PYTHON" -c 'import onnx; print(onnx.__version__)')
+    if ! grep -qx "onnx==$version" tests/python/requirements.txt; then
+        echo "The known gaps are not those of onnx $version. What the CPU fails too is no fault of the GPU:"
+        "$PYTHON" tests/python/conformance.py --targets cpu --jobs $jobs
+    fi
+    return 1
+}
 part_c() { TESTS=gpu ffi-tests/run.sh bin/c-tests; }
 part_python() { "$PYTHON" -m pytest -p no:cacheprovider -m "not network" tests/python/test_gpu.py; }
 # Some tests make the driver refuse a call, which is no fault.
 sanitize() { compute-sanitizer --tool "$1" --error-exitcode 1 "${@:2}" bin/rust-suite gpu::kernels_; }
 part_memcheck() { sanitize memcheck --report-api-errors no; }
-# The vendor libraries' kernels are not ours to judge.
-part_racecheck() { sanitize racecheck --kernel-name 'regex=^run'; }
+part_racecheck() { sanitize racecheck; }
 part_bench() { "$PYTHON" -m benches.gpu --backend "$GLOW_TEST_GPU" --lock "$WORK/timing.lock" "$@"; }
 
 # shellcheck disable=SC2046

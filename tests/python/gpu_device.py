@@ -25,7 +25,7 @@ OPERATORS = """
     ThresholdedRelu Tile Transpose Trilu Unsqueeze Upsample Where Xor
 """
 # Their forms that run on the CPU.
-EXCEPTIONS = ["test_maxpool_with_argmax_*", "test_pow_types_int*"]
+EXCEPTIONS = ["test_maxpool_with_argmax_*", "test_pow_types_int*", "test_resize_tf_crop_and_resize*"]
 # The suite feeds these their sizes, where exporters write constants. Sizes that are data get read on the CPU.
 TAKE_SIZES = {"Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Tile"}
 

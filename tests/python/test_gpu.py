@@ -152,3 +152,13 @@ def test_a_run_waits_for_pytorchs_current_stream(affine):
         torch.cuda._sleep(100_000_000)
         (scaled,) = affine.run(["scaled"], {"x": x.copy_(source), "shift": SHIFT})
     np.testing.assert_array_equal(scaled.numpy(), SCALED)
+
+
+@pytest.mark.parametrize("allow_tf32", [False, True])
+@pytest.mark.parametrize("gpu_kernels", ["generated", "libraries"])
+def test_a_fused_relu_keeps_a_nan(gpu_kernels, allow_tf32):
+    sketch, x = gpu_models.Sketch(), np.ones((64, 64), np.float32)
+    x[0, 0] = np.nan
+    model = sketch.finish({"x": x}, sketch.apply("Relu", sketch.linear("x", 64, 64)))
+    (y,) = InferenceSession(model, backend=KIND, gpu_kernels=gpu_kernels, allow_tf32=allow_tf32).run(None, {"x": x})
+    assert np.isnan(y[0]).all() and not np.isnan(y[1:]).any()

@@ -12,12 +12,14 @@ use super::cublas::CublasLt;
 use super::cudnn::Cudnn;
 use super::loading::{Raw, written};
 use super::nvrtc::Nvrtc;
-use crate::backend::gpu::driver::{Problem, Routine};
+use crate::backend::gpu::driver::{Convolution, Problem, Product, Routine};
 use crate::check;
 use crate::error::Result;
 
 /// What the libraries are told of every buffer's address.
 pub(super) const ALIGNMENT: usize = 16;
+/// Repeated, this byte makes small normal numbers in every floating-point type.
+const FILLER: u8 = 0x2b;
 const REMEMBERED_PROBLEMS: usize = 1024;
 /// A call of up to this many microseconds is timed as several in a row.
 const SHORT_CALL: f32 = 200.0;
@@ -118,9 +120,14 @@ impl Libraries {
         let plans = self.plans(problem);
         let Some(workspace) = plans.iter().map(|plan| plan.workspace_bytes()).max() else { return Ok(None) };
         let trial = Trial::new(&self.context, &sizes, workspace)?;
+        let has_relu = matches!(
+            problem,
+            Problem::Product(Product { relu: true, .. }) | Problem::Convolution(Convolution { relu: true, .. })
+        );
         let mut best: Option<(f32, Box<dyn Plan>)> = None;
         for plan in plans {
-            let time = trial.time(&*plan);
+            let checked = if has_relu { trial.check_keeps_nan(&*plan, sizes[1]) } else { Ok(()) };
+            let time = checked.and_then(|()| trial.time(&*plan));
             log::debug!("{problem:?}: {} takes {time:?} us", plan.library());
             if let Ok(time) = time
                 && best.as_ref().is_none_or(|(best, _)| time < best * CLEAR_WIN)
@@ -172,11 +179,26 @@ impl Trial {
         let workspace = place(workspace);
         let (memory, stream) = (context.allocate(total)?, context.new_stream()?);
         let events = [context.new_event(0)?, context.new_event(0)?];
-        // SAFETY: the range is the allocation. This byte makes small normal numbers in every floating-point type.
-        unsafe { context.api.cuMemsetD8Async(memory.raw, 0x2b, total, stream.raw) }?;
+        // SAFETY: the range is the allocation.
+        unsafe { context.api.cuMemsetD8Async(memory.raw, FILLER, total, stream.raw) }?;
         let buffers = offsets.into_iter().map(|offset| memory.raw + offset).collect();
         let workspace = memory.raw + workspace;
         Ok(Self { context: Arc::clone(context), stream, events, buffers, workspace, _memory: memory })
+    }
+
+    /// Some of cuBLASLt's kernels let their ReLU turn a NaN into 0, which would hide a fault in the user's data.
+    fn check_keeps_nan(&self, plan: &dyn Plan, weight_bytes: usize) -> Result<()> {
+        let (api, stream, weights, result) = (self.context.api, self.stream.raw, self.buffers[1], self.buffers[2]);
+        let mut first = [0; 4];
+        // SAFETY: as in `time`. A copy to memory that is not pinned has ended when its call returns.
+        unsafe {
+            api.cuMemsetD8Async(weights, 0xff, weight_bytes, stream)?;
+            let called = plan.call(stream, &self.buffers, self.workspace);
+            api.cuMemsetD8Async(weights, FILLER, weight_bytes, stream).and(called)?;
+            api.cuMemcpyDtoHAsync_v2(first.as_mut_ptr(), result, first.len(), stream)?;
+            api.cuStreamSynchronize(stream)?;
+        }
+        check!(f32::from_ne_bytes(first).is_nan(), UnsupportedAttribute, "its ReLU loses NaNs")
     }
 
     /// Microseconds for one call. Short ones are measured in a graph, since a library's host code can outlast them.

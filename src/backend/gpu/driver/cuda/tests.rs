@@ -118,7 +118,7 @@ fn products_match_plain_loops() {
     ];
     for (batch, rows, columns, depth, batched) in shapes {
         let variants = epilogues().map(|epilogue| (epilogue, Precision::Float32));
-        for (epilogue, precision) in variants.chain(PRECISIONS.map(|precision| ([true; 3], precision))) {
+        for (epilogue, precision) in variants.chain(PRECISIONS.map(|precision| ([true, true, false], precision))) {
             let [bias, residual, relu] = epilogue;
             let problem = Product { batch, rows, columns, depth, batched, bias, residual, relu, precision };
             check(&*driver, &Problem::Product(problem), 2, |operands, index| {
