@@ -147,9 +147,7 @@ impl Libraries {
             || self.cudnn.get_or_init(|| optional(Cudnn::new(&self.context, &self.device, self.nvrtc))).as_ref();
         let plans = match problem {
             Problem::Product(product) => cublas().map(|library| library.plans(product)),
-            Problem::Convolution(convolution) => {
-                cudnn().map(|library| library.convolution_plan(convolution).map(Vec::from_iter))
-            }
+            Problem::Convolution(convolution) => cudnn().map(|library| library.convolution_plans(convolution)),
             Problem::Attention(attention) => {
                 cudnn().map(|library| library.attention_plan(attention).map(Vec::from_iter))
             }
@@ -186,7 +184,7 @@ impl Trial {
         Ok(Self { context: Arc::clone(context), stream, events, buffers, workspace, _memory: memory })
     }
 
-    /// Some of cuBLASLt's kernels let their ReLU turn a NaN into 0, which would hide a fault in the user's data.
+    /// Some of the libraries' kernels let their ReLU turn a NaN into 0, which would hide a fault in the user's data.
     fn check_keeps_nan(&self, plan: &dyn Plan, weight_bytes: usize) -> Result<()> {
         let (api, stream, weights, result) = (self.context.api, self.stream.raw, self.buffers[1], self.buffers[2]);
         let mut first = [0; 4];

@@ -26,7 +26,7 @@ extern "C" __global__ void run(float* y, const float* bias, const float* residua
 }"#;
 
 impl Cudnn {
-    pub fn convolution_plan(self: &Arc<Self>, problem: &Convolution) -> Result<Option<Box<dyn Plan>>> {
+    pub fn convolution_plans(self: &Arc<Self>, problem: &Convolution) -> Result<Vec<Box<dyn Plan>>> {
         let mut refused = vec![
             NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
             NUMERICAL_NOTE_NONDETERMINISTIC,
@@ -38,15 +38,21 @@ impl Cudnn {
         refused.extend((problem.precision == Precision::Float32).then_some(NUMERICAL_NOTE_TENSOR_CORE));
         let choosing = Choosing { refused_notes: &refused, allows_compiling: false };
         let plan_of = |problem| self.convolution_graph(problem).and_then(|graph| graph.first_plan(&choosing));
+        let mut plans: Vec<Box<dyn Plan>> = Vec::new();
         if let Ok(Some(fused)) = plan_of(problem) {
-            return Ok(Some(Box::new(fused)));
+            plans.push(Box::new(fused));
+            // A fused ReLU may fail its trial by losing NaNs.
+            if !problem.relu {
+                return Ok(plans);
+            }
         }
         let bare = Convolution { bias: false, residual: false, relu: false, ..problem.clone() };
-        let Some(convolution) = plan_of(&bare)? else { return Ok(None) };
+        let Some(convolution) = plan_of(&bare)? else { return Ok(plans) };
         let epilogue = self.epilogue.get_or_try_init(|| {
             Kernel::load(&self.context, &kernel::compile(self.nvrtc, EPILOGUE, self.architecture)?).map(Arc::new)
         })?;
-        Ok(Some(Box::new(TwoSteps { convolution, epilogue: Arc::clone(epilogue), problem: problem.clone() })))
+        plans.push(Box::new(TwoSteps { convolution, epilogue: Arc::clone(epilogue), problem: problem.clone() }));
+        Ok(plans)
     }
 
     fn convolution_graph(self: &Arc<Self>, problem: &Convolution) -> Result<Graph> {
