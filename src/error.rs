@@ -8,7 +8,7 @@ use std::fmt::Display;
 
 /// What went wrong. "Invalid" means that the caller is wrong; "unsupported" means that this library lacks something,
 /// so a host may run the model elsewhere.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ErrorKind {
     /// The bytes are not a message of the expected schema.
     InvalidProtobuf,

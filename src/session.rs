@@ -24,7 +24,9 @@ use crate::ir::{Port, Signature};
 use crate::loader::InputType;
 use crate::options::{self, LevelFilter, Options};
 use crate::partition::Layout;
-use crate::runtime::{DEFAULT_PRIORITY, HostManager, ModelFile, ModelSource, Network, Priority, contain_panic};
+use crate::runtime::{
+    DEFAULT_PRIORITY, HostManager, ModelFile, ModelSource, Network, Priority, RunTrace, contain_panic,
+};
 use crate::tensor::{Input, Output, Shape, Tensor, TensorView, Value};
 
 /// A compiled model. Clones share it, and the threads that it uses end with the last of them.
@@ -81,6 +83,11 @@ impl Session {
         Self { network: Arc::clone(&self.network), priority }
     }
 
+    /// The HostManager, with the devices and the statistics.
+    pub fn host(&self) -> &Arc<HostManager> {
+        self.network.host()
+    }
+
     /// The inputs that a run takes. Weights are not among them.
     pub fn inputs(&self) -> &[Port] {
         &self.signature().inputs
@@ -135,6 +142,13 @@ impl Session {
     /// Runs once and returns the time of each operator, in the order in which they ran.
     pub fn profile(&self, inputs: &[Input<'_>]) -> Result<Vec<OperatorTime>> {
         Ok(self.run_profiled(inputs)?.1)
+    }
+
+    /// Runs once and returns the run's span and those of its operators.
+    pub fn trace(&self, inputs: &[Input<'_>]) -> Result<RunTrace> {
+        let (result, trace) =
+            RunTrace::record(|times| contain_panic(|| self.network.run_to_values(self.priority, inputs, Some(times))));
+        result?.map(|_| trace)
     }
 
     /// [`Self::run_values`] and [`Self::profile`] in one run.

@@ -6,6 +6,7 @@
 """
 
 from ._native import DeviceArray, __version__
+from .ahead import compile_model
 from .errors import (
     BusyError,
     DeviceUnavailableError,
@@ -18,6 +19,7 @@ from .errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from .layout import AssignedPartition, Layout, Partition
 from .metadata import ModelMetadata, NodeArg
 from .options import (
     ExecutionMode,
@@ -33,6 +35,7 @@ from .providers import get_available_providers, get_device
 from .session import InferenceSession
 
 __all__ = [
+    "AssignedPartition",
     "BusyError",
     "DeviceArray",
     "DeviceUnavailableError",
@@ -46,15 +49,18 @@ __all__ = [
     "InvalidArgumentError",
     "InvalidDataError",
     "InvalidModelError",
+    "Layout",
     "ModelMetadata",
     "NodeArg",
     "OutOfMemoryError",
+    "Partition",
     "Profile",
     "RunOptions",
     "SessionOptions",
     "Step",
     "UnsupportedError",
     "__version__",
+    "compile_model",
     "disable_telemetry_events",
     "get_available_providers",
     "get_device",

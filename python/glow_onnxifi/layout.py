@@ -1,7 +1,19 @@
 """Where the nodes of a loaded model run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class AssignedPartition:
+    """Nodes that the user wants to run together. The one partition that lists none takes all the rest."""
+
+    name: str
+    nodes: Sequence[str] = ()
+    # By default, the session's kind of device.
+    kind: str | None = None
+    # The logical devices that each get a copy. By default, the one with the partition's own number.
+    devices: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

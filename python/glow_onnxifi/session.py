@@ -1,6 +1,5 @@
 """`InferenceSession`, whose `run` comes from the native module."""
 
-import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -10,21 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from ._native import NativeSession
+from ._source import File, Model, NodeOptions, source_of
 from .errors import InvalidArgumentError, UnsupportedError
-from .layout import Layout, Partition
+from .layout import AssignedPartition, Layout, Partition
 from .metadata import ModelMetadata, NodeArg, node_arg
 from .options import EXTERNAL_DATA_ENTRY, SessionOptions
 from .profile import Profile, RecordedRun, Step, write_trace
 from .providers import CPU, SUFFIX, Provider, choose_device
-
-Model = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 
 class InferenceSession(NativeSession):
     """A loaded ONNX model, which any number of threads may run at once.
 
     The first four parameters are ONNX Runtime's. `external_data_folder` is where a model given as bytes finds its
-    weights. Further keywords are the library's options, such as `num_threads=2` or `backend="Interpreter"`; they
+    weights. `weights` is a safetensors or ONNX file with the deferred weights. `partitions` and `node_options` say
+    where and how nodes run.
+
+    Further keywords are the library's options, such as `num_threads=2` or `backend="Interpreter"`; they
     override `sess_options` and `providers`, which override the `GLOW_*` environment variables.
     """
 
@@ -35,24 +36,23 @@ class InferenceSession(NativeSession):
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
-        external_data_folder: str | os.PathLike[str] | None = None,
+        external_data_folder: File | None = None,
+        weights: File | None = None,
+        partitions: Sequence[AssignedPartition] = (),
+        node_options: NodeOptions | None = None,
         **options: str | int | float | bool,
     ) -> None:
         self._session_options = sess_options or SessionOptions()
-        self._model = as_path_or_bytes(path_or_bytes)
-        self._folder = self._find_folder(external_data_folder)
+        folder = external_data_folder or self._session_options.config_entries.get(EXTERNAL_DATA_ENTRY)
+        self._source = source_of(path_or_bytes, folder, weights, partitions, node_options)
+        if external_data_folder is not None and not isinstance(self._source.model, bytes):
+            raise InvalidArgumentError("external_data_folder is for a model given as bytes; a file uses its own folder")
         self._settings = implied_options(self._session_options, providers, provider_options) | options
         self._start()
 
-    def _find_folder(self, folder: str | os.PathLike[str] | None) -> str | None:
-        if folder is not None and not isinstance(self._model, bytes):
-            raise InvalidArgumentError("external_data_folder is for a model given as bytes; a file uses its own folder")
-        folder = self._session_options.config_entries.get(EXTERNAL_DATA_ENTRY) if folder is None else folder
-        return None if folder is None else os.path.abspath(folder)
-
     def _start(self) -> None:
         settings = [(name, str(value)) for name, value in self._settings.items()]
-        self.options: dict[str, str] = self._load(self._model, self._folder, settings)
+        self.options: dict[str, str] = self._load(self._source, settings)
         self._recorded_runs: list[RecordedRun] = []
         if self._session_options.enable_profiling:
             vars(self)["run"] = self._run_recorded
@@ -131,14 +131,6 @@ class InferenceSession(NativeSession):
         return outputs
 
 
-def as_path_or_bytes(model: Model) -> str | bytes:
-    if isinstance(model, str | os.PathLike):
-        return str(Path(os.fsdecode(model)).absolute())
-    if isinstance(model, bytes | bytearray | memoryview):
-        return bytes(model)
-    raise TypeError(f"expected a path or the bytes of a serialized model, found {type(model).__name__}")
-
-
 def implied_options(
     session_options: SessionOptions,
     providers: Sequence[Provider] | None,
@@ -148,7 +140,7 @@ def implied_options(
     if not isinstance(session_options, SessionOptions):
         raise TypeError(f"expected glow_onnxifi.SessionOptions, found {type(session_options)}")
     if session_options.optimized_model_filepath:
-        raise UnsupportedError("optimized_model_filepath: the optimized graph has no ONNX form; see describe()")
+        raise UnsupportedError("optimized_model_filepath: only this library runs the optimized graph; see compile_model")
     options: dict[str, str | int | float | bool] = {}
     if session_options.intra_op_num_threads:
         options["num_threads"] = session_options.intra_op_num_threads

@@ -6,6 +6,7 @@ mod dlpack;
 mod errors;
 mod ports;
 mod session;
+mod source;
 mod values;
 
 use onnxifi::options::{DeviceKind, Options};
@@ -30,6 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<device_array::DeviceArray>()?;
     module.add_function(wrap_pyfunction!(add_library_folder, module)?)?;
+    module.add_function(wrap_pyfunction!(source::compile_to_file, module)?)?;
     module.add_class::<session::NativeSession>()?;
     module.add_function(wrap_pyfunction!(has_device, module)?)
 }

@@ -1,23 +1,21 @@
 //! The base class of `InferenceSession`. `run` is inherited as it is, so no Python code runs during a call.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use onnxifi::ir::Port;
-use onnxifi::loader::LoadOptions;
 use onnxifi::options::TABLE;
-use onnxifi::runtime::ModelSource;
 use onnxifi::tensor::{Input, Output, Shape, Type, Value};
 use onnxifi::{Error, Options, Session, error};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyMapping, PyString, PyTuple};
+use pyo3::types::{PyDict, PyList, PyMapping, PyString, PyTuple};
 use smallvec::SmallVec;
 
 use crate::arrays::NewArray;
 use crate::device_array::Placement;
 use crate::errors::Result;
 use crate::ports::{self, Description};
+use crate::source::Source;
 use crate::values::{Held, has_same_bytes, to_maps, to_python};
 
 /// One item for each port, on the stack for most models.
@@ -58,20 +56,12 @@ impl NativeSession {
     /// Loads a file or bytes, and returns the value of every option.
     fn _load(
         &self,
-        model: &Object<'_>,
-        folder: Option<PathBuf>,
+        py: Python<'_>,
+        source: Source<'_>,
         settings: Vec<(String, String)>,
     ) -> Result<HashMap<&'static str, String>> {
-        let py = model.py();
         let options = Options::from_env_and(&settings).map_err(Error::from)?;
-        let session = if let Ok(bytes) = model.cast::<PyBytes>() {
-            let load_options = LoadOptions { folder, ..LoadOptions::default() };
-            let source = ModelSource { bytes: bytes.as_bytes(), options: load_options, ..ModelSource::default() };
-            py.detach(|| Session::from_source(&source, &options))?
-        } else {
-            let path: PathBuf = model.extract()?;
-            py.detach(|| Session::from_path(path, &options))?
-        };
+        let session = source.lend(|source| Session::from_source(source, &options))?;
         self.loaded
             .set(Loaded::new(py, session, Placement::of(&options)?))
             .map_err(|_| error!(InvalidOption, "a session loads only once"))?;
@@ -146,6 +136,11 @@ impl NativeSession {
             (own.name, own.kind.name(), own.devices, own.weight_bytes, nodes, own.deferred_weights, own.waits_for)
         });
         Ok((partitions.collect(), table, drawing))
+    }
+
+    /// Returns the counters of requests and the gauges of the devices and the queue.
+    fn statistics(&self) -> Result<std::collections::BTreeMap<String, u64>> {
+        Ok(self.loaded()?.session.host().statistics())
     }
 
     /// Returns the graph as it runs, in text form; `None` for a model that is compiled anew for its inputs.

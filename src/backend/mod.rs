@@ -33,6 +33,11 @@ pub trait Backend: Send + Sync {
         true
     }
 
+    /// Does the part of [`Self::compile`] that needs no weights' values and suits any device of this kind.
+    fn optimize(&self, graph: Graph) -> Result<Graph> {
+        Ok(graph)
+    }
+
     /// Optimizes the graph and packs its weights. The result holds nothing of the model's bytes.
     fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>>;
 

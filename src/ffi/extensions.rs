@@ -5,10 +5,13 @@ use std::ffi::c_char;
 use super::boundary::{boundary, onnxGlowGetLastError};
 use super::events::onnxWaitEventFor;
 use super::graphs::{onnxGetCurrentBatchSize, onnxSetIOAndRunGraph};
-use super::inspection::{onnxGlowGetGraphInputs, onnxGlowGetGraphOutputs, onnxGlowGetOutputShapes};
+use super::inspection::{
+    onnxGlowGetGraphInputs, onnxGlowGetGraphOutputs, onnxGlowGetOutputShapes, onnxGlowGetStatistics,
+};
 use super::options::{onnxGetOption, onnxSetOption};
 use super::pointers::{preset, required, text};
 use super::traces::onnxReleaseTraceEvents;
+use super::weights::{onnxGlowRegisterWeightLoader, onnxGlowSelectWeightLoader};
 use crate::onnxifi::abi::*;
 use crate::onnxifi::failure;
 
@@ -24,7 +27,13 @@ macro_rules! extensions {
 }
 
 /// These need no backend, and Caffe2 looks its options up before it has any ID.
-const PROCESS_WIDE: &[Extension] = extensions![onnxSetOption, onnxGetOption, onnxGlowGetLastError];
+const PROCESS_WIDE: &[Extension] = extensions![
+    onnxSetOption,
+    onnxGetOption,
+    onnxGlowGetLastError,
+    onnxGlowRegisterWeightLoader,
+    onnxGlowSelectWeightLoader
+];
 const PER_BACKEND: &[Extension] = extensions![
     onnxSetIOAndRunGraph,
     onnxWaitEventFor,
@@ -32,7 +41,8 @@ const PER_BACKEND: &[Extension] = extensions![
     onnxGetCurrentBatchSize,
     onnxGlowGetGraphInputs,
     onnxGlowGetGraphOutputs,
-    onnxGlowGetOutputShapes
+    onnxGlowGetOutputShapes,
+    onnxGlowGetStatistics
 ];
 
 /// The answer to `ONNXIFI_BACKEND_EXTENSIONS`.
@@ -41,7 +51,7 @@ pub(super) fn extension_list() -> String {
     std::iter::once("onnx_extension_function").chain(names).collect::<Vec<_>>().join(" ")
 }
 
-/// Finds an extension under its name followed by `Function`. Those for options and the last error need no ID.
+/// Finds an extension under its name followed by `Function`. Those for options, loaders and errors need no ID.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn onnxGetExtensionFunctionAddress(
     backendID: onnxBackendID,

@@ -12,6 +12,7 @@ use crate::onnxifi::{Descriptors, Outcome, failure};
 
 /// Loads and compiles a model, and copies all that it needs of its arguments. Weight descriptors give the values of
 /// the graph inputs that they name. `auxPropertiesList` is null, or graph properties up to a 0.
+/// `deferredWeightReader` goes to the loader of deferred weights, and nothing else looks at it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn onnxInitGraph(
     backend: onnxBackend,
@@ -24,8 +25,8 @@ pub unsafe extern "C" fn onnxInitGraph(
     maxSeqLength: u32,
     deferredWeightReader: *mut c_void,
 ) -> onnxStatus {
-    // Sizes are symbolic, so no sequence length has to be known ahead, and only a loader may look at the reader.
-    let _ = (maxSeqLength, deferredWeightReader);
+    // Sizes are symbolic, so no sequence length has to be known ahead.
+    let _ = maxSeqLength;
     boundary("onnxInitGraph", |manager| {
         let graph = preset(graph, ptr::null_mut());
         let backend = manager.backend(backend.into())?;
@@ -35,7 +36,7 @@ pub unsafe extern "C" fn onnxInitGraph(
             check_graph_properties(property_words(auxPropertiesList))?;
             (model(onnxModel, onnxModelSize)?, descriptors(weightDescriptors, weightsCount, "weightDescriptors")?)
         };
-        *graph = manager.add_graph(backend.load(model, &weights)?).into();
+        *graph = manager.add_graph(backend.load(model, &weights, deferredWeightReader.expose_provenance())?).into();
         Ok(())
     })
 }

@@ -1,8 +1,10 @@
 //! Our extensions that describe a graph to a host that does not parse models itself.
 
+use std::ffi::c_char;
+
 use super::boundary::query;
 use super::descriptors::descriptors;
-use super::pointers::{answer, required};
+use super::pointers::{answer, answer_text, required};
 use crate::onnxifi::abi::*;
 use crate::onnxifi::{Graph, PortInfo};
 
@@ -65,5 +67,20 @@ pub unsafe extern "C" fn onnxGlowGetOutputShapes(
         }
         // SAFETY: the host's promise.
         Ok(unsafe { answer(words.into_iter(), shapes, count) })
+    })
+}
+
+/// Extension: the counters and gauges of a backend's HostManager, as lines of a name and a number. A two-call query,
+/// whose answer may grow between the calls.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxGlowGetStatistics(
+    backend: onnxBackend,
+    text: *mut c_char,
+    size: Option<&mut usize>,
+) -> onnxStatus {
+    query("onnxGlowGetStatistics", |manager| {
+        let statistics = manager.backend(backend.into())?.statistics();
+        // SAFETY: the host's promise.
+        Ok(unsafe { answer_text(&statistics, text, required(size, "size")?) })
     })
 }

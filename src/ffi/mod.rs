@@ -20,3 +20,4 @@ mod inspection;
 mod options;
 mod pointers;
 mod traces;
+mod weights;

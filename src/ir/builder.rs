@@ -7,6 +7,7 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::ops::Placeholder;
 use super::{Graph, Inference, Node, NodeId, Operator, Relation, Requirement, Source, ValueId};
 use crate::error::Result;
 use crate::tensor::{DType, Dim, Shape, Symbol, Tensor, TensorType, Type, element_count};
@@ -67,6 +68,7 @@ impl Builder {
         builder.next_symbol.set(graph.symbol_count);
         builder.graph.input_symbols.clone_from(&graph.input_symbols);
         builder.graph.requirements.clone_from(&graph.requirements);
+        builder.graph.annotations.clone_from(&graph.annotations);
         builder
     }
 
@@ -102,8 +104,10 @@ impl Builder {
         value
     }
 
+    /// A constant, or a placeholder for a tensor that is [pending](Tensor::pending).
     pub fn constant(&mut self, tensor: Tensor) -> ValueId {
-        let content = if tensor.dtype() != DType::String && tensor.bytes().len() <= SMALL_CONSTANT_BYTES {
+        let has_bytes = tensor.dtype() != DType::String && tensor.pending_name().is_none();
+        let content = if has_bytes && tensor.bytes().len() <= SMALL_CONSTANT_BYTES {
             Content::Bytes(tensor.bytes().to_vec())
         } else {
             Content::Storage(tensor.storage_id())
@@ -112,7 +116,14 @@ impl Builder {
         if let Some(&known) = self.constants.get(&key) {
             return known;
         }
-        let value = self.new_value(TensorType::of(&tensor).into(), Source::Constant(tensor));
+        let ty = TensorType::of(&tensor).into();
+        let value = match tensor.pending_name() {
+            None => self.new_value(ty, Source::Constant(tensor)),
+            Some(name) => {
+                let op = Placeholder { name: name.to_owned(), dtype: tensor.dtype(), shape: tensor.shape().into() };
+                self.push_node(Arc::new(op), &[], vec![ty])[0]
+            }
+        };
         self.constants.insert(key, value);
         value
     }
@@ -148,16 +159,20 @@ impl Builder {
             return Ok(folded);
         }
 
-        let id = self.graph.nodes.len();
+        self.alike_nodes.entry(key).or_default().push(self.graph.nodes.len());
+        Ok(self.push_node(op, inputs, types))
+    }
+
+    fn push_node(&mut self, op: Arc<dyn Operator>, inputs: &[ValueId], types: Vec<Type>) -> Vec<ValueId> {
+        let is_fixed = |ty: &Type| ty.tensor().is_ok_and(|ty| ty.fixed_shape().is_some());
+        let is_pending = op.downcast::<Placeholder>().is_some()
+            || inputs.iter().any(|&input| self.is_pending(input))
+                && inputs.iter().all(|&input| self.is_weight(input))
+                && (op.folds() && op.regions().is_empty() && types.iter().all(is_fixed));
+        let (id, origin) = (self.graph.nodes.len(), self.origin.clone());
         let outputs: Vec<ValueId> = types.into_iter().map(|ty| self.new_value(ty, Source::Node(id))).collect();
-        self.alike_nodes.entry(key).or_default().push(id);
-        self.graph.nodes.push(Node {
-            op,
-            inputs: inputs.to_vec(),
-            outputs: outputs.clone(),
-            origin: self.origin.clone(),
-        });
-        Ok(outputs)
+        self.graph.nodes.push(Node { op, inputs: inputs.to_vec(), outputs: outputs.clone(), origin, is_pending });
+        outputs
     }
 
     /// A node that applies a `T` to these inputs, whatever its attributes.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::ops::Placeholder;
+use super::annotations::Annotations;
 use super::{Operator, Requirement};
 use crate::error::Result;
 use crate::tensor::{Bindings, DType, Dim, Symbol, Tensor, TensorType, Type, Value};
@@ -38,6 +38,8 @@ pub struct Node {
     pub outputs: Vec<ValueId>,
     /// The node of the user's model that this one came from, as in `Conv "stem"`.
     pub origin: Arc<str>,
+    /// See [`Graph::is_pending`].
+    pub(super) is_pending: bool,
 }
 
 impl Node {
@@ -62,6 +64,7 @@ pub struct Graph {
     pub(super) requirements: Vec<Requirement>,
     pub(super) input_symbols: Vec<Symbol>,
     pub(super) symbol_count: u32,
+    pub(super) annotations: Annotations,
 }
 
 impl Graph {
@@ -193,11 +196,6 @@ impl Graph {
         own.chain(self.nodes.iter().flat_map(|node| node.op.regions()).map(|region| region.weight_bytes())).sum()
     }
 
-    /// The weights that have yet to arrive. Regions receive theirs as inputs.
-    pub fn placeholders(&self) -> impl Iterator<Item = &Placeholder> {
-        self.nodes.iter().filter_map(Node::op)
-    }
-
     /// The same graph with other requirements, for a part of a larger one that leaves some to the other parts.
     #[must_use]
     pub fn with_requirements(self, requirements: Vec<Requirement>) -> Self {
@@ -265,7 +263,7 @@ impl Graph {
 }
 
 /// A graph inside an operator, such as a branch or a loop's body. Values from outside arrive as inputs.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Region(Arc<Graph>);
 
 impl From<Graph> for Region {

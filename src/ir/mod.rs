@@ -17,6 +17,7 @@
 //! # Ok::<(), onnxifi::error::Error>(())
 //! ```
 
+mod annotations;
 mod builder;
 mod evaluation;
 mod fold;
@@ -24,17 +25,23 @@ mod graph;
 mod inference;
 mod operator;
 pub mod ops;
+mod outline;
+mod partitioned;
+mod pending;
 mod requirement;
 mod scope;
 mod signature;
 mod text;
 mod view;
 
+pub use annotations::NodeOptions;
 pub use builder::Builder;
 pub use evaluation::{Evaluation, NoRegions, RunRegions, ravel, unravel};
 pub use graph::{Graph, Node, NodeId, Region, Source, Stages, ValueId};
 pub use inference::Inference;
 pub use operator::{Operator, Placement};
+pub use outline::Outline;
+pub use partitioned::{Part, Partitioned, Place, Wire};
 pub use requirement::{Relation, Requirement};
 pub use scope::{Closure, Scope};
 pub use signature::{Metadata, Port, Quantization, Signature};

@@ -1,5 +1,6 @@
 //! Conditions on sizes that only a run can decide.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::error;
@@ -7,7 +8,7 @@ use crate::error::{Context, Result};
 use crate::tensor::{Bindings, Dim};
 
 /// How a found size must relate to the expected one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Relation {
     Equal,
     AtMost,
@@ -16,10 +17,10 @@ pub enum Relation {
 }
 
 /// A condition that a node needs of a run's sizes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Requirement {
     /// What is being measured, as in "the input's channel count".
-    pub subject: &'static str,
+    pub subject: Cow<'static, str>,
     pub found: Dim,
     pub relation: Relation,
     pub expected: Dim,

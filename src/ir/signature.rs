@@ -7,14 +7,14 @@ use crate::tensor::{Bindings, DType, Dim, Input, Symbol, Tensor, Type, Value};
 use crate::{check, error};
 
 /// The meaning of a quantized tensor's integers: `real = scale * (integer - zero_point)`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Quantization {
     pub scale: f32,
     pub zero_point: i32,
 }
 
 /// One input or output.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Port {
     pub name: String,
     pub ty: Type,
@@ -22,6 +22,7 @@ pub struct Port {
     pub has_rank: bool,
     pub quantization: Option<Quantization>,
     /// For an output that the model declares as a list of maps: each row is one map, and these are its keys.
+    #[serde(skip)]
     pub map_keys: Option<Tensor>,
 }
 
@@ -32,7 +33,7 @@ impl Port {
 }
 
 /// The ports of a model, in the order of its graph's inputs and outputs. Weights are not among them.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Signature {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
@@ -42,7 +43,7 @@ pub struct Signature {
 }
 
 /// What a model says about itself.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Metadata {
     pub producer_name: String,
     pub graph_name: String,

@@ -1,10 +1,12 @@
 //! A strided window on a dense tensor: the common form of transposing, slicing and broadcasting.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::Result;
 use crate::tensor::{Bindings, Dim, Dims};
 
 /// Element `[i, j, ...]` of the view is flat element `offset + i * strides[0] + j * strides[1] + ...` of its source.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct View {
     pub offset: Dim,
     pub dims: Dims,

@@ -1,5 +1,6 @@
-//! Partitions that a model or its user has decided on.
+//! The partitions and per-node options that a model or its user has decided on.
 
+use crate::ir::NodeOptions;
 use crate::options::DeviceKind;
 
 /// Which nodes run together, and where.
@@ -20,4 +21,11 @@ pub struct AssignedPartition {
     pub devices: Vec<usize>,
     /// The names of nodes of the model. The one partition that lists none takes all the rest.
     pub nodes: Vec<String>,
+}
+
+/// What a model or its user says about where and how nodes run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Hints {
+    pub assignment: Option<Assignment>,
+    pub node_options: NodeOptions,
 }

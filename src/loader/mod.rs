@@ -2,8 +2,10 @@
 
 mod assignment;
 mod caffe2;
+mod compiled;
 pub mod layers;
 mod onnx;
+mod open;
 
 pub use onnx::operators as onnx_operators;
 
@@ -11,10 +13,12 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use assignment::{AssignedPartition, Assignment};
+pub use assignment::{AssignedPartition, Assignment, Hints};
 use bytes::Bytes;
 pub use caffe2::host::{SCALING_PORTS, described};
 pub use caffe2::{Survey, operator_names as caffe2_operators};
+pub use compiled::{CompiledModel, Encoded};
+pub use open::{Opened, WeightInfo};
 
 use crate::error::Result;
 use crate::ir::{Graph, Quantization, Signature};
@@ -144,10 +148,7 @@ impl ONNXIFIModelLoader {
         if options.dialect == Dialect::Caffe2Host {
             return Survey::default().check(model, options);
         }
-        Ok(match Self::parse(model, Vec::new(), options)? {
-            Loaded::Ready(model) => model.signature,
-            Loaded::Template(template) => template.signature().clone(),
-        })
+        Ok(Self::open(model, Vec::new(), options)?.signature().clone())
     }
 }
 

@@ -6,7 +6,7 @@ use super::ports::check_ports;
 use super::{Descriptor, Graph, Outcome, failure, survey};
 use crate::loader::{Dialect, LoadOptions};
 use crate::options::{DeviceKind, Options};
-use crate::runtime::{BorrowedWeight, HostManager, ModelSource};
+use crate::runtime::{BorrowedWeight, DeferredWeightLoaderRegistry, HostManager, ModelSource, WeightSource};
 use crate::tensor::Tensor;
 
 /// What an ID stands for: a kind of device, and the dialect of the models and hosts that it serves.
@@ -33,7 +33,12 @@ impl BackendId {
     }
 
     fn source<'a>(self, bytes: &'a [u8], weights: Vec<BorrowedWeight<'a>>) -> ModelSource<'a> {
-        ModelSource { bytes, weights, options: LoadOptions { dialect: self.dialect, ..LoadOptions::default() } }
+        ModelSource {
+            bytes,
+            weights,
+            options: LoadOptions { dialect: self.dialect, ..LoadOptions::default() },
+            ..ModelSource::default()
+        }
     }
 }
 
@@ -47,13 +52,26 @@ impl Backend {
         Self { id, host }
     }
 
-    pub fn load(&self, model: &[u8], weights: &[Descriptor<'_>]) -> Outcome<Graph> {
+    /// `reader` is the host's address for the loader of deferred weights.
+    pub fn load(&self, model: &[u8], weights: &[Descriptor<'_>], reader: usize) -> Outcome<Graph> {
+        let deferred = DeferredWeightLoaderRegistry::get().weights_from(WeightSource::Reader(reader));
+        if let Some(Descriptor { name, .. }) = weights.iter().find(|weight| weight.is_offline && deferred.is_none()) {
+            return Err(failure!(
+                ONNXIFI_STATUS_INTERNAL_ERROR,
+                "weight {name:?} is offline, and no loader is registered"
+            ));
+        }
         let fetched = weights.iter().map(|weight| self.fetch(weight)).collect::<Outcome<Vec<_>>>()?;
         let borrow = |(weight, fetched)| borrow_weight(weight, Option::as_ref(fetched), self.id.dialect);
         let weights = weights.iter().zip(&fetched).map(borrow).collect::<Outcome<_>>()?;
-        let network = self.host.add_network(&self.id.source(model, weights))?;
+        let network = self.host.add_network(&ModelSource { deferred, ..self.id.source(model, weights) })?;
         check_ports(network.signature())?;
         Ok(Graph::new(network, self.id.dialect))
+    }
+
+    /// One line with a name and a number for each of the HostManager's counters and gauges.
+    pub fn statistics(&self) -> String {
+        self.host.statistics().iter().map(|(name, value)| format!("{name} {value}\n")).collect()
     }
 
     /// A copy of a weight that is in a GPU's memory, since compiling reads its values.
@@ -72,17 +90,14 @@ fn borrow_weight<'a>(
     dialect: Dialect,
 ) -> Outcome<BorrowedWeight<'a>> {
     let Descriptor { name, tensor, .. } = descriptor;
-    if descriptor.is_offline {
-        return Err(failure!(ONNXIFI_STATUS_INTERNAL_ERROR, "weight {name:?} is offline, and no loader is registered"));
-    }
-    if fetched.is_none() {
+    if fetched.is_none() && !descriptor.is_offline {
         descriptor.check_present()?;
     }
     Ok(BorrowedWeight {
         name,
         dtype: tensor.dtype(),
         shape: tensor.shape(),
-        bytes: fetched.map_or(tensor.bytes(), Tensor::bytes),
+        bytes: (!descriptor.is_offline).then(|| fetched.map_or(tensor.bytes(), Tensor::bytes)),
         // An ONNX model carries its own scales and zero points.
         quantization: if dialect == Dialect::Onnx { Vec::new() } else { descriptor.quantization()? },
     })

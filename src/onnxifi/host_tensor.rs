@@ -8,7 +8,7 @@ use std::ptr;
 
 use super::{Outcome, failure};
 use crate::ir::Quantization;
-use crate::tensor::{DType, DeviceMemory, DeviceTensor, Output, Shape, TensorView, TensorViewMut};
+use crate::tensor::{DType, DeviceMemory, DeviceTensor, Output, Shape, Tensor, TensorView, TensorViewMut};
 
 /// A checked `onnxTensorDescriptorV1`.
 pub struct Descriptor<'a> {
@@ -181,6 +181,12 @@ impl Descriptor<'_> {
         let [scales, zero_points] = self.scaling_tensors(&[count])?;
         let pairs = scales.view().as_slice::<f32>().iter().zip(zero_points.view().as_slice::<i32>());
         Ok(pairs.map(|(&scale, &zero_point)| Quantization { scale, zero_point }).collect())
+    }
+
+    /// A copy of a tensor in CPU memory.
+    pub fn copy_from_host(&self) -> Outcome<Tensor> {
+        self.check_present()?;
+        Ok(self.tensor.view().to_tensor()?)
     }
 
     pub(super) fn check_present(&self) -> Outcome {

@@ -45,11 +45,7 @@ impl BackendId {
             ONNXIFI_BACKEND_MEMORY_TYPES if self.dialect == Dialect::Onnx => number(memory_type),
             ONNXIFI_BACKEND_MEMORY_TYPES => number(ONNXIFI_MEMORY_TYPE_CPU),
             ONNXIFI_BACKEND_SYNCHRONIZATION_TYPES => number(ONNXIFI_SYNCHRONIZATION_EVENT),
-            ONNXIFI_BACKEND_MEMORY_SIZE => number(Device::total_capacity(&devices()?)),
-            // A graph is placed on one device as a whole.
-            ONNXIFI_BACKEND_MAX_GRAPH_SIZE => {
-                number(devices()?.iter().map(|device| device.capacity()).max().unwrap_or(0))
-            }
+            ONNXIFI_BACKEND_MEMORY_SIZE | ONNXIFI_BACKEND_MAX_GRAPH_SIZE => number(Device::total_capacity(&devices()?)),
             ONNXIFI_BACKEND_MAX_GRAPH_COUNT => number(u64::MAX),
             _ => number(self.identifier(key, options.device_id).ok_or_else(|| {
                 failure!(ONNXIFI_STATUS_UNSUPPORTED_ATTRIBUTE, "this backend has no information key {key}")

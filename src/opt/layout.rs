@@ -66,7 +66,7 @@ fn untranspose_operands(g: &mut Rewriter, node: &Node) -> Option<(Vec<usize>, Ve
 
     // Another large operand would need a transpose of its own, which pays only if it is likely to cancel.
     let is_cheap = |&input: &ValueId| {
-        g.as_constant(input).is_some()
+        g.is_weight(input)
             || !is_full(input)
             || transposed(g, input).is_some()
             || View::dense(g.dims(input)).transposed(&inverse).is_contiguous()

@@ -47,7 +47,7 @@ fn affine_into_norm(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
         let is_finite =
             || g.as_constant(operand)?.floats().ok()?.iter().all(|element| element.is_finite()).then_some(());
         let fits = is_line(g.dims(operand), &g.dims(inputs[1])[0]) && g.dims(normalized) == g.dims(node.output());
-        (fits && is_finite().is_some()).then_some((norm, inputs, operand))
+        (fits && (g.is_pending(operand) || is_finite().is_some())).then_some((norm, inputs, operand))
     })?;
     let len = g.tensor_type(operand).ok()?.count();
     let operand = g.reshape(operand, &[len]).ok()?;

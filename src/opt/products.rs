@@ -67,6 +67,19 @@ impl Product {
         g.reshape(product, &dims).ok()
     }
 
+    /// What [`Self::scaled_weights`] gives, as nodes that fold when the weights arrive.
+    fn recipe_for_scaled_weights(&self, g: &mut Rewriter, factors: ValueId) -> Option<ValueId> {
+        let rank = g.rank(self.weights);
+        let axis = match self.node.op::<MatMul>() {
+            Some(op) => rank.checked_sub(1 + usize::from(op.transpose_b))?,
+            None => self.node.op::<Conv>().map(|_| 0)?,
+        };
+        let mut dims = vec![Dim::ONE; rank];
+        dims[axis] = self.channels(g);
+        let factors = g.reshape(factors, &dims).ok()?;
+        g.mul(self.weights, factors).ok()
+    }
+
     /// A copy of float32 weights with each output channel scaled. Other nodes may share the original.
     fn scaled_weights(&self, weights: &Tensor, factors: &[f32]) -> Option<Tensor> {
         let shape = weights.shape();
@@ -121,20 +134,24 @@ fn scale_into_weights(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     let mut candidates = either_order(g, result, Binary::Mul).chain(operands_of(g, result, Binary::Div));
     let (mut product, operand) = candidates.find_map(|(x, operand)| {
         let product = Product::behind(g, x, result).filter(|product| product.residual.is_none())?;
-        let is_constant = g.as_constant(product.weights).is_some_and(|weights| !weights.is_empty());
-        g.as_constant(operand).filter(|_| is_constant).map(|_| (product, operand))
+        let has_weights = g.is_weight(product.weights) && !g.dims(product.weights).contains(&Dim::ZERO);
+        (has_weights && g.is_weight(operand)).then_some((product, operand))
     })?;
     let mut factors = product.per_channel(g, operand, result)?;
     if function == Binary::Div {
         factors = g.unary(Unary::Reciprocal, factors).ok()?;
     }
-    let values = g.as_constant(factors)?.to_vec::<f32>();
-    // An extreme factor could overflow or flush a weight although the scaled sum is an ordinary number.
-    if !values.iter().all(|&factor| factor == 0.0 || (1e-18..1e18).contains(&factor.abs())) {
-        return None;
-    }
-    let weights = product.scaled_weights(g.as_constant(product.weights)?, &values)?;
-    product.weights = g.constant(weights);
+    product.weights = if g.is_pending(factors) || g.is_pending(product.weights) {
+        product.recipe_for_scaled_weights(g, factors)?
+    } else {
+        let values = g.as_constant(factors)?.to_vec::<f32>();
+        // An extreme factor could overflow or flush a weight although the scaled sum is an ordinary number.
+        if !values.iter().all(|&factor| factor == 0.0 || (1e-18..1e18).contains(&factor.abs())) {
+            return None;
+        }
+        let weights = product.scaled_weights(g.as_constant(product.weights)?, &values)?;
+        g.constant(weights)
+    };
     product.bias = product.bias.map(|bias| g.mul(bias, factors)).transpose().ok()?;
     product.build(g, result)
 }
@@ -146,7 +163,7 @@ fn bias(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
         let mut product = Product::behind(g, x, result)?;
         let line = product.per_channel(g, operand, result)?;
         // Kernels pack their bias, so one that varies is better off as a residual or on its own.
-        g.as_constant(line)?;
+        g.is_weight(line).then_some(())?;
         let line = if function == Binary::Sub { g.unary(Unary::Neg, line).ok()? } else { line };
         product.bias = Some(product.bias.map_or(Ok(line), |bias| g.add(bias, line)).ok()?);
         product.build(g, result)

@@ -13,17 +13,16 @@ struct Projection {
     operand: usize,
     product: MatMul,
     inputs: Vec<ValueId>,
-    weights: Tensor,
     columns: usize,
 }
 
 fn projection(g: &Rewriter, node: &Node, operand: usize) -> Option<Projection> {
     let value = under_reshape(g, node.inputs[operand]);
     let (product, inputs) = g.solely_made_by::<MatMul>(value)?;
-    let weights = g.as_constant(inputs[1]).filter(|weights| weights.shape().len() == 2 && !weights.is_empty())?.clone();
+    let is_matrix = g.is_weight(inputs[1]) && g.rank(inputs[1]) == 2 && !g.dims(inputs[1]).contains(&Dim::ZERO);
     let is_plain = !product.epilogue.residual && product.epilogue.activation.is_none();
     let columns = g.dims(value).last()?.as_usize()?;
-    is_plain.then_some(Projection { operand, product, inputs, weights, columns })
+    (is_matrix && is_plain).then_some(Projection { operand, product, inputs, columns })
 }
 
 /// A view of a matrix of `columns` columns, for when those start at `first` in rows of `total`.
@@ -39,20 +38,24 @@ fn widened(view: &View, columns: usize, first: usize, total: usize) -> Option<Vi
     (last_column.as_usize()? < columns).then_some(widened)
 }
 
-fn join_weights(parts: &[Projection], total: usize) -> Option<Tensor> {
-    let (first, transposed) = (&parts[0].weights, parts[0].product.transpose_b);
+fn join_weights(g: &mut Rewriter, parts: &[Projection], total: usize) -> Option<ValueId> {
+    let (values, transposed) = (Vec::from_iter(parts.iter().map(|part| part.inputs[1])), parts[0].product.transpose_b);
+    let Some(parts) = values.iter().map(|&value| g.as_constant(value)).collect::<Option<Vec<_>>>() else {
+        return g.concat(&values, usize::from(!transposed)).ok();
+    };
+    let first = parts[0];
     let (rows, shape) =
         if transposed { (1, [total, first.shape()[1]]) } else { (first.shape()[0], [first.shape()[0], total]) };
     let joined = Tensor::build(first.dtype(), &shape, |mut joined| {
         let mut rest = joined.bytes_mut();
-        for (row, part) in (0..rows).flat_map(|row| parts.iter().map(move |part| (row, part.weights.bytes()))) {
+        for (row, part) in (0..rows).flat_map(|row| parts.iter().map(move |part| (row, part.bytes()))) {
             let piece = &part[row * (part.len() / rows)..][..part.len() / rows];
             rest.split_off_mut(..piece.len()).unwrap_or_default().copy_from_slice(piece);
         }
         Ok(())
     });
-    parts.iter().for_each(|part| part.weights.release_pages());
-    joined.ok()
+    parts.iter().for_each(|part| part.release_pages());
+    Some(g.constant(joined.ok()?))
 }
 
 fn join_projections(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
@@ -67,10 +70,10 @@ fn join_projections(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     for part in &parts {
         attention.views[part.operand] = widened(&attention.views[part.operand], part.columns, first, total)?;
         first += part.columns;
-        let zeros = Tensor::zeros(part.weights.dtype(), &[part.columns]).ok()?;
+        let zeros = Tensor::zeros(g.dtype(part.inputs[1]), &[part.columns]).ok()?;
         biases.push(part.inputs.get(2).copied().unwrap_or_else(|| g.constant(zeros)));
     }
-    let (weights, bias) = (g.constant(join_weights(&parts, total)?), g.concat(&biases, 0).ok()?);
+    let (weights, bias) = (join_weights(g, &parts, total)?, g.concat(&biases, 0).ok()?);
     let product = MatMul { transpose_b, epilogue: Epilogue { bias: true, ..Epilogue::default() } };
     let (joined, mut inputs) = (g.apply(product, &[x, weights, bias]).ok()?, node.inputs.clone());
     parts.iter().for_each(|part| inputs[part.operand] = joined);

@@ -3,13 +3,14 @@
 use super::{Rewriter, Rule};
 use crate::ir::ops::{Conv, SeparableConv, Window};
 use crate::ir::{Graph, Node, ValueId};
+use crate::tensor::Dim;
 
 pub(super) const RULES: &[Rule] = &[absorb_expansion, absorb_projection];
 
 fn has_constant_parameters(g: &Graph, conv: &Conv, inputs: &[ValueId]) -> bool {
     [1].into_iter()
         .chain(conv.epilogue.bias_input())
-        .all(|input| g.as_constant(inputs[input]).is_some_and(|x| !x.is_empty()))
+        .all(|input| g.is_weight(inputs[input]) && !g.dims(inputs[input]).contains(&Dim::ZERO))
 }
 
 fn is_pointwise(g: &Graph, conv: &Conv, inputs: &[ValueId]) -> bool {

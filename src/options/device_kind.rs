@@ -19,6 +19,11 @@ impl DeviceKind {
     /// Every kind, whether or not this machine has such a device.
     pub const ALL: [Self; 4] = [Self::Cpu, Self::Interpreter, Self::OpenCl, Self::Cuda];
 
+    /// The kind with this name, in any case.
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(name))
+    }
+
     /// Whether it computes in the host's memory.
     pub fn is_host(self) -> bool {
         matches!(self, Self::Cpu | Self::Interpreter)

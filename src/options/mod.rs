@@ -69,6 +69,8 @@ options! {
     num_threads: usize = 0, in 0..=1024;
     /// Devices of the chosen kind. 0 means all that are found, which for `CPU` and `Interpreter` is one per thread.
     num_devices: usize = 1, in 0..=1024;
+    /// A YAML file that lists the devices, in place of `backend` and `num_devices`.
+    load_device_configs: String = String::new();
     /// KiB of weights that each `CPU` device may hold. 0 means the machine's memory.
     cpu_memory: u64 = 0;
     /// KiB of weights that each `Interpreter` device may hold. 0 means the machine's memory.
@@ -106,6 +108,8 @@ options! {
     device_id: usize = 0;
     /// A folder with NVRTC, cuBLASLt and cuDNN, or with their pip wheels, that is searched before the usual places.
     cuda_library_folder: String = String::new();
+    /// Traces every run down to its operators, and writes Chrome's JSON to this file whenever a model is released.
+    trace_file: String = String::new();
     /// How much is logged to standard error.
     log: LevelFilter = LevelFilter::Off;
 }

@@ -53,7 +53,7 @@ impl OptionValue for DeviceKind {
     }
 
     fn from_text(text: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text))
+        Self::from_name(text)
     }
 
     fn to_text(&self) -> String {

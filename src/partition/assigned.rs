@@ -26,7 +26,7 @@ pub(super) fn place(nodes: &Nodes<'_>, assignment: &Assignment, targets: &[Targe
 
     let (mut of_node, mut unused) = (vec![None; nodes.count()], listed.clone());
     for (id, node) in nodes.graph.nodes().iter().enumerate() {
-        let own = spellings(&node.origin).find_map(|name| unused.remove(name).or(listed.get(name).copied()));
+        let own = node.names().find_map(|name| unused.remove(name).or(listed.get(name).copied()));
         if nodes.is_copied(id) {
             continue;
         }
@@ -53,10 +53,4 @@ pub(super) fn place(nodes: &Nodes<'_>, assignment: &Assignment, targets: &[Targe
     unknown.map_or(Ok(Placement { places, of_node }), |name| {
         Err(error!(InvalidName, "the model has no node {name:?} that does any work in a run"))
     })
-}
-
-/// The names by which users may list the node `Conv "stem"`: that, and `stem`.
-pub fn spellings(origin: &str) -> impl Iterator<Item = &str> {
-    let quoted = origin.split_once('"').and_then(|(_, rest)| Some(rest.rsplit_once('"')?.0));
-    std::iter::once(origin).chain(quoted)
 }

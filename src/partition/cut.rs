@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use super::nodes::{Weight, sum};
 use super::order::Group;
 use super::{Nodes, Part, Partitioned, Place, Wire};
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::ir::{Builder, Graph, NodeId, Requirement, Source, Stages, ValueId};
 use crate::options::DeviceKind;
 
@@ -115,12 +115,7 @@ impl<'a> Cutter<'a> {
                 Source::Input(_) => {}
             }
         }
-        for node in all.into_iter().map(|node| nodes.get(node)) {
-            b.set_origin(node.origin.clone());
-            let operands: Vec<ValueId> = node.inputs.iter().map(|input| renamed[input]).collect();
-            let results = b.add_node(node.op.clone(), &operands).within(|| &node.origin)?;
-            renamed.extend(node.outputs.iter().copied().zip(results));
-        }
+        all.into_iter().try_for_each(|node| b.copy_node(nodes.get(node), &mut renamed))?;
         self.wires.extend(outputs.iter().enumerate().map(|(output, &value)| (value, Wire::Result { part, output })));
         Ok((b.finish(&outputs.iter().map(|output| renamed[output]).collect::<Vec<_>>()), inputs))
     }

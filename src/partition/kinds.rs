@@ -58,6 +58,7 @@ fn takes_pieces(gpu: &Target<'_>, graph: &Graph, node: &Node) -> bool {
             _ => b.input(graph.ty(input).clone()),
         };
         let inputs: Vec<_> = node.inputs.iter().map(&mut operand).collect();
+        b.set_origin(node.origin.clone());
         let outputs = b.add_node(node.op.clone(), &inputs)?;
         opt::lower(b.finish(&outputs), &|graph, node| gpu.takes(graph, node))
     };

@@ -53,7 +53,7 @@ impl PartitionInfo {
             devices,
             weight_bytes: part.weight_bytes,
             nodes: work.map(|node| PlacedNode { operator: node.op.name(), origin: node.origin.clone() }).collect(),
-            deferred_weights: graph.placeholders().map(|placeholder| placeholder.name.clone()).collect(),
+            deferred_weights: graph.placeholders().map(|(_, placeholder)| placeholder.name.clone()).collect(),
             waits_for: part.waits_for.clone(),
             inputs: part.inputs.iter().copied().zip(types).collect(),
         }

@@ -20,7 +20,8 @@ pub use layout::{Layout, PartitionInfo, PlacedNode};
 use nodes::Nodes;
 
 use crate::error::Result;
-use crate::ir::{Graph, Node, Requirement};
+use crate::ir::{Graph, Node};
+pub use crate::ir::{Part, Partitioned, Place, Wire};
 pub use crate::loader::{AssignedPartition, Assignment};
 use crate::options::{DeviceKind, Options};
 use crate::tensor::{DType, Type};
@@ -31,49 +32,6 @@ pub struct Target<'a> {
     /// The free bytes of each, largest first. There is at least one.
     pub room: Vec<u64>,
     pub supports: &'a dyn Fn(&Graph, &Node) -> bool,
-}
-
-/// A graph in partitions.
-#[derive(Clone, Debug)]
-pub struct Partitioned {
-    /// Each comes after those that it waits for.
-    pub parts: Vec<Part>,
-    pub outputs: Vec<Wire>,
-    /// What the whole graph needs of its inputs' sizes. Later requirements are in the parts that can check them.
-    pub requirements: Vec<Requirement>,
-}
-
-/// One partition.
-#[derive(Clone, Debug)]
-pub struct Part {
-    pub place: Place,
-    pub graph: Graph,
-    /// Where each of the graph's inputs comes from.
-    pub inputs: Vec<Wire>,
-    /// The earlier parts whose results or symbols it needs.
-    pub waits_for: Vec<usize>,
-    /// Without weights that an earlier part has put in the same place.
-    pub weight_bytes: u64,
-}
-
-/// Where nodes run.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Place {
-    pub name: String,
-    pub kind: DeviceKind,
-    /// The logical devices of that kind that each hold a copy. The runtime maps them to real ones.
-    pub devices: Vec<usize>,
-}
-
-/// A value that enters or leaves a partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Wire {
-    /// An input of the whole graph.
-    Input(usize),
-    Result {
-        part: usize,
-        output: usize,
-    },
 }
 
 /// What a scheme decides.
@@ -125,21 +83,6 @@ fn place_by_kind(nodes: &Nodes<'_>, targets: &[Target<'_>], options: &Options) -
         placement.places.extend(own.places);
     }
     Ok(placement)
-}
-
-impl Place {
-    fn on(kind: DeviceKind, device: usize) -> Self {
-        Self { name: format!("{kind}_{device}"), kind, devices: vec![device] }
-    }
-}
-
-impl Partitioned {
-    /// Whether the one part has the whole graph's inputs and outputs, in their order.
-    pub fn is_uncut(&self, input_count: usize) -> bool {
-        let [part] = &self.parts[..] else { return false };
-        let results = (0..part.graph.outputs().len()).map(|output| Wire::Result { part: 0, output });
-        part.inputs.iter().copied().eq((0..input_count).map(Wire::Input)) && self.outputs.iter().copied().eq(results)
-    }
 }
 
 /// Whether values of this type are plain bytes, which any device can hold.

@@ -1,6 +1,6 @@
 //! What the schemes need to know of each node: its weights, its cost and what it waits for.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use super::Target;
 use crate::ir::ops::Placeholder;
@@ -22,12 +22,15 @@ pub(super) struct Nodes<'a> {
     /// For each node, the last earlier one that binds symbols.
     binder_before: Vec<Option<NodeId>>,
     nominal: Bindings,
+    /// See [`Graph::conversions`].
+    conversions: HashMap<ValueId, &'a Node>,
 }
 
 impl<'a> Nodes<'a> {
     pub fn new(graph: &'a Graph, targets: &[Target<'_>]) -> Self {
         let nominal = Bindings::uniform(graph.symbol_count(), NOMINAL_SIZE);
-        let mut nodes = Self { graph, is_copied: Vec::new(), binder_before: Vec::new(), nominal };
+        let mut nodes =
+            Self { graph, is_copied: Vec::new(), binder_before: Vec::new(), nominal, conversions: graph.conversions() };
         let mut binder = None;
         for (id, node) in graph.nodes().iter().enumerate() {
             let is_pure = node.op.is_deterministic() && node.op.binds().is_empty() && node.op.regions().is_empty();
@@ -156,7 +159,8 @@ impl<'a> Nodes<'a> {
 
     fn stored_bytes(&self, value: ValueId) -> Option<u64> {
         let is_stored = self.graph.as_constant(value).is_some() || self.graph.made_by::<Placeholder>(value).is_some();
-        is_stored.then(|| self.len(value) as u64 * self.graph.dtype(value).size() as u64)
+        let stored = self.conversions.get(&value).map_or(value, |conversion| conversion.output());
+        is_stored.then(|| self.len(value) as u64 * self.graph.dtype(stored).size() as u64)
     }
 
     fn region_bytes(&self, node: NodeId) -> u64 {

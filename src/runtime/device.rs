@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::device_file::{self, DeviceConfig, NodeFilter};
 use super::process;
 use crate::backend::gpu::{Gpu, driver};
 use crate::backend::{self, Backend};
 use crate::error;
 use crate::error::Result;
+use crate::ir::{Graph, Node};
 use crate::options::{DeviceKind, Options};
 
 /// One device and the bytes of weights on it.
@@ -16,6 +18,7 @@ pub struct Device {
     name: Arc<str>,
     kind: DeviceKind,
     backend: Arc<dyn Backend>,
+    filter: NodeFilter,
     capacity: u64,
     used: AtomicU64,
 }
@@ -30,11 +33,33 @@ impl Device {
     /// The devices that `options` ask for, the preferred kind first, or why this machine has none of that kind.
     /// GPUs are followed by one `CPU` device for the operators that they lack.
     pub fn discover(options: &Options) -> Result<Vec<Arc<Self>>> {
-        let mut devices = Self::open(options)?;
-        if !options.backend.is_host() {
+        let mut devices = match options.load_device_configs.as_str() {
+            "" => Self::open(options)?,
+            path => Self::open_listed(device_file::read(path.as_ref())?, options)?,
+        };
+        if !devices.iter().any(|device| device.kind.is_host()) {
             devices.extend(Self::open(&Options { backend: DeviceKind::Cpu, num_devices: 1, ..options.clone() })?);
         }
         Ok(devices.into_iter().enumerate().map(|(id, device)| Arc::new(Self { id, ..device })).collect())
+    }
+
+    fn open_listed(configs: Vec<DeviceConfig>, options: &Options) -> Result<Vec<Self>> {
+        let mut devices: Vec<Self> = Vec::new();
+        for DeviceConfig { name, kind, memory, ordinal, filter } in configs {
+            let number = ordinal.unwrap_or_else(|| devices.iter().filter(|device| device.kind == kind).count());
+            let gpu_memory = memory.map_or(options.gpu_memory, |bytes| bytes.div_ceil(1024));
+            let own = Options { backend: kind, num_devices: 1, device_id: number, gpu_memory, ..options.clone() };
+            let name: Arc<str> = name.unwrap_or_else(|| format!("{kind}:{number}")).into();
+            crate::check!(
+                devices.iter().all(|other| other.name != name),
+                InvalidOption,
+                "two devices are called {name:?}"
+            )?;
+            let device = Self::open(&own)?.swap_remove(0);
+            let capacity = memory.filter(|&bytes| bytes > 0).unwrap_or(device.capacity);
+            devices.push(Self { name, filter, capacity, ..device });
+        }
+        Ok(devices)
     }
 
     /// The devices of the kind `options.backend`.
@@ -45,6 +70,7 @@ impl Device {
             name: format!("{kind}:{number}").into(),
             kind,
             backend,
+            filter: NodeFilter::default(),
             capacity: if kibibytes == 0 { whole } else { kibibytes.saturating_mul(1024) },
             used: AtomicU64::new(0),
         };
@@ -89,6 +115,11 @@ impl Device {
 
     pub fn backend(&self) -> &dyn Backend {
         &*self.backend
+    }
+
+    /// Whether it can run the node, and the device file lets it.
+    pub fn takes(&self, graph: &Graph, node: &Node) -> bool {
+        self.filter.allows(node) && self.backend.supports(graph, node)
     }
 
     /// The budget in bytes.

@@ -3,17 +3,28 @@
 //! A [`HostManager`] owns devices, a share in the thread pool and the request queue. Loading a
 //! [`ModelSource`] on it gives a [`Network`], which any number of threads may run.
 
+mod ahead;
+mod deferred;
 mod device;
+mod device_file;
 mod host_manager;
+mod loading;
 mod network;
+mod output_file;
 mod panic;
 mod plan;
 mod process;
 mod queue;
 mod source;
 mod specializations;
+mod statistics;
 mod trace;
 
+pub use ahead::SavedWeights;
+pub use deferred::{
+    DeferredWeightLoader, DeferredWeightLoaderRegistry, DeferredWeights, ExternalDataLoader, LoaderFactory,
+    SafetensorsLoader, WeightInfo, WeightSource,
+};
 pub use device::Device;
 pub use host_manager::HostManager;
 pub use network::{Network, Sizes};

@@ -1,15 +1,15 @@
 //! A model that is loaded on a HostManager.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::plan::Plan;
 use super::specializations::Specializations;
+use super::statistics::Counters;
 use super::{HostManager, Priority};
 use crate::backend::{OperatorTime, Request};
 use crate::error::{Context, Result};
 use crate::ir::Signature;
-use crate::loader::Loaded;
 use crate::partition::Layout;
 use crate::tensor::{Bindings, DType, Input, Output, Shape, Value};
 use crate::{check, error};
@@ -20,12 +20,20 @@ const SHORT_RUN: Duration = Duration::from_micros(50);
 /// A loaded model, which any number of threads may run at once.
 pub struct Network {
     compiled: Compiled,
+    name: String,
+    counters: Arc<Counters>,
     host: Arc<HostManager>,
 }
 
-enum Compiled {
+pub(super) enum Compiled {
     Once(Box<Plan>),
     PerInput(Specializations),
+}
+
+impl From<Plan> for Compiled {
+    fn from(plan: Plan) -> Self {
+        Self::Once(Box::new(plan))
+    }
 }
 
 /// The symbolic sizes of inputs that a network has checked.
@@ -43,12 +51,14 @@ impl Sizes {
 }
 
 impl Network {
-    pub(super) fn new(host: Arc<HostManager>, loaded: Loaded) -> Result<Self> {
-        let compiled = match loaded {
-            Loaded::Ready(model) => Compiled::Once(Box::new(host.compile(*model)?)),
-            Loaded::Template(template) => Compiled::PerInput(Specializations::new(template)),
-        };
-        Ok(Self { compiled, host })
+    pub(super) fn new(host: Arc<HostManager>, compiled: Compiled) -> Self {
+        let (name, counters) = host.statistics.add_network();
+        Self { compiled, name, counters, host }
+    }
+
+    /// Its name in the statistics.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     pub fn host(&self) -> &Arc<HostManager> {
@@ -141,6 +151,22 @@ impl Network {
         outputs: &mut [Output<'data>],
         trace: Option<&mut Vec<OperatorTime>>,
     ) -> Result<()> {
+        let began = (!sizes.is_short).then(Instant::now);
+        let result = match &self.host.recorder {
+            None => self.run_plan(sizes, inputs, outputs, trace),
+            Some(recorder) => recorder.record(trace, &mut |trace| self.run_plan(sizes, inputs, outputs, Some(trace))),
+        };
+        self.counters.count(result.is_ok(), began.map(|began| began.elapsed()));
+        result
+    }
+
+    fn run_plan<'data>(
+        &self,
+        sizes: &Sizes,
+        inputs: &[Input<'data>],
+        outputs: &mut [Output<'data>],
+        trace: Option<&mut Vec<OperatorTime>>,
+    ) -> Result<()> {
         self.host.with_threads(|| match &self.compiled {
             Compiled::Once(plan) => plan.run(Request { inputs, outputs, bindings: &sizes.bindings, trace }),
             Compiled::PerInput(variants) => {
@@ -159,6 +185,15 @@ impl Network {
         match &self.compiled {
             Compiled::Once(plan) => Some(plan),
             Compiled::PerInput(_) => None,
+        }
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.host.statistics.remove_network(&self.name);
+        if let Some(Err(error)) = self.host.recorder.as_ref().map(|recorder| recorder.write()) {
+            log::error!("{error}");
         }
     }
 }

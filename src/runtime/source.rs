@@ -13,10 +13,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::{DeferredWeights, WeightSource};
 use crate::error;
 use crate::error::{Context, Result};
 use crate::ir::{Quantization, Signature};
-use crate::loader::{Dialect, LoadOptions, Loaded, ONNXIFIModelLoader, Weight};
+use crate::loader::{Dialect, Hints, LoadOptions, ONNXIFIModelLoader, Weight};
 use crate::tensor::{Buffer, DType, Tensor, map_file};
 
 /// A serialized model and what goes with it.
@@ -25,6 +26,10 @@ pub struct ModelSource<'a> {
     pub bytes: &'a [u8],
     pub weights: Vec<BorrowedWeight<'a>>,
     pub options: LoadOptions,
+    /// Where the weights come from that are offline, or that a compiled file leaves out.
+    pub deferred: Option<DeferredWeights>,
+    /// The user's own partitions and per-node options, which override the model's.
+    pub hints: Hints,
 }
 
 /// The value of the graph input or initializer of this name.
@@ -33,8 +38,8 @@ pub struct BorrowedWeight<'a> {
     pub name: &'a str,
     pub dtype: DType,
     pub shape: &'a [usize],
-    /// Little-endian elements, at any alignment.
-    pub bytes: &'a [u8],
+    /// Little-endian elements, at any alignment; `None` for an offline weight.
+    pub bytes: Option<&'a [u8]>,
     pub quantization: Vec<Quantization>,
 }
 
@@ -44,20 +49,29 @@ impl<'a> ModelSource<'a> {
         self.lend(&|share| ONNXIFIModelLoader::check(share(self.bytes)?, &self.options))
     }
 
-    /// Parses the model and passes it to `compile`, which must keep what it is given only in its result.
-    pub(super) fn load<T>(&self, compile: &dyn Fn(Loaded) -> Result<T>) -> Result<T> {
+    /// Passes the model and its weights to `compile`, which must keep what it is given only in its result.
+    pub(super) fn load<T>(&self, compile: &dyn Fn(Bytes, Vec<Weight>) -> Result<T>) -> Result<T> {
         self.lend(&|share| {
             let weight = |weight: &BorrowedWeight<'a>| {
-                let tensor = Tensor::from_bytes(weight.dtype, weight.shape, share(weight.bytes)?);
+                let tensor = match weight.bytes {
+                    Some(bytes) => Tensor::from_bytes(weight.dtype, weight.shape, share(bytes)?),
+                    None => Tensor::pending(weight.name, weight.dtype, weight.shape),
+                };
                 let tensor = tensor.within(|| format!("weight {:?}", weight.name))?;
                 Ok(Weight { name: weight.name.to_owned(), tensor, quantization: weight.quantization.clone() })
             };
             let weights = self.weights.iter().map(weight).collect::<Result<_>>()?;
-            compile(ONNXIFIModelLoader::parse(share(self.bytes)?, weights, &self.options)?)
+            compile(share(self.bytes)?, weights)
         })
     }
 
     fn lend<T>(&self, build: &dyn Fn(Share<'a, '_>) -> Result<T>) -> Result<T> {
+        let from_copy = || build(&|bytes| Ok(Bytes::from_owner(Copied(Buffer::copy_of(bytes)?))));
+        // A loader may not be able to start again.
+        let has_offline_weights = self.weights.iter().any(|weight| weight.bytes.is_none());
+        if self.deferred.as_ref().is_some_and(|own| has_offline_weights || own.source != WeightSource::Reader(0)) {
+            return from_copy();
+        }
         let loans = Arc::new(());
         let built = build(&|bytes| {
             // SAFETY: every `Bytes` that refers to this memory holds `loans`, and is kept nowhere but in `built`,
@@ -70,7 +84,7 @@ impl<'a> ModelSource<'a> {
         }
         drop(built);
         log::debug!("the loaded model keeps parts of its source, so it is loaded again from a copy");
-        build(&|bytes| Ok(Bytes::from_owner(Copied(Buffer::copy_of(bytes)?))))
+        from_copy()
     }
 }
 
@@ -129,12 +143,17 @@ impl ModelFile {
 
     /// The model, with external data in the file's folder.
     pub fn source(&self) -> ModelSource<'_> {
-        ModelSource { bytes: &self.contents, weights: Vec::new(), options: self.options.clone() }
+        ModelSource { bytes: &self.contents, options: self.options.clone(), ..ModelSource::default() }
+    }
+
+    /// The model's own weights whose names are `wanted`.
+    pub(super) fn weights(&self, wanted: &dyn Fn(&str) -> bool) -> Result<Vec<Weight>> {
+        ONNXIFIModelLoader::weights(self.contents.clone(), &self.options, wanted)
     }
 }
 
 /// Maps a regular file and reads any other kind, such as a pipe.
-fn read(path: &Path) -> Result<Bytes> {
+pub(super) fn read(path: &Path) -> Result<Bytes> {
     let read = || -> std::io::Result<Bytes> {
         let mut file = File::open(path)?;
         if file.metadata()?.is_file() {

@@ -10,7 +10,7 @@ use super::HostManager;
 use super::plan::Plan;
 use crate::error::Result;
 use crate::ir::Signature;
-use crate::loader::{Guard, Template};
+use crate::loader::{Guard, Hints, Template};
 use crate::tensor::Input;
 
 /// Inputs that decide how a model is built, such as axes and scales, have no more elements than this.
@@ -18,6 +18,7 @@ const MAX_SETTING_LEN: usize = 64;
 
 pub(super) struct Specializations {
     template: Arc<dyn Template>,
+    hints: Hints,
     /// The most recently used first.
     variants: Mutex<VecDeque<(Vec<Guard>, Arc<Plan>)>>,
     /// Held while compiling, so that threads which miss together compile once and those which hit go on.
@@ -25,8 +26,8 @@ pub(super) struct Specializations {
 }
 
 impl Specializations {
-    pub fn new(template: Arc<dyn Template>) -> Self {
-        Self { template, variants: Mutex::default(), compiling: Mutex::default() }
+    pub fn new(template: Arc<dyn Template>, hints: Hints) -> Self {
+        Self { template, hints, variants: Mutex::default(), compiling: Mutex::default() }
     }
 
     pub fn signature(&self) -> &Signature {
@@ -51,7 +52,7 @@ impl Specializations {
         log::debug!("compiling a variant for {guards:?}");
         // Evicting comes first, to make room on the device.
         self.variants.lock().truncate(host.options().max_specializations.saturating_sub(1));
-        let plan = Arc::new(host.compile(model)?);
+        let plan = Arc::new(host.compile(model, &self.hints)?);
         self.variants.lock().push_front((guards, Arc::clone(&plan)));
         Ok(plan)
     }

@@ -1,10 +1,20 @@
 //! What happened during one run, on the wall clock.
 
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::output_file::replace_file;
 use super::process;
 use crate::backend::OperatorTime;
+use crate::error::Result;
+
+/// A recorder forgets its oldest events beyond this many.
+const MAX_RECORDED: usize = 1 << 20;
 
 /// The span of a whole run, named `run`, followed by one for each operator.
 #[derive(Clone, Debug)]
@@ -55,9 +65,68 @@ impl RunTrace {
             });
         (result, Self { events: std::iter::once(whole).chain(parts).collect() })
     }
+
+    /// The JSON that `chrome://tracing` and Perfetto open.
+    pub fn to_chrome_json(&self) -> String {
+        chrome_json(&mut self.events.iter())
+    }
+}
+
+fn chrome_json(events: &mut dyn Iterator<Item = &TraceEvent>) -> String {
+    let process =
+        json!({"name": "process_name", "cat": "__metadata", "ph": "M", "pid": 0, "args": {"name": "glow-onnxifi"}});
+    let records: Vec<String> =
+        [process].into_iter().chain(events.map(TraceEvent::to_json)).map(|record| record.to_string()).collect();
+    format!("[\n{}\n]\n", records.join(",\n"))
+}
+
+/// Collects the traces of all runs for one file.
+pub(super) struct Recorder {
+    path: PathBuf,
+    events: Mutex<VecDeque<TraceEvent>>,
+}
+
+impl Recorder {
+    /// Writes an empty trace, so that a bad path shows now.
+    pub fn new(path: &Path) -> Result<Self> {
+        let recorder = Self { path: path.to_owned(), events: Mutex::default() };
+        recorder.write().map(|()| recorder)
+    }
+
+    /// Traces `run`, also for the caller if that has a `trace` of its own.
+    pub fn record(
+        &self,
+        trace: Option<&mut Vec<OperatorTime>>,
+        run: &mut dyn FnMut(&mut Vec<OperatorTime>) -> Result<()>,
+    ) -> Result<()> {
+        let (result, own) = RunTrace::record(|times| {
+            let result = run(times);
+            trace.into_iter().for_each(|trace| trace.extend_from_slice(times));
+            result
+        });
+        let mut events = self.events.lock();
+        events.extend(own.events);
+        let excess = events.len().saturating_sub(MAX_RECORDED);
+        events.drain(..excess);
+        result
+    }
+
+    pub fn write(&self) -> Result<()> {
+        let json = chrome_json(&mut self.events.lock().iter());
+        replace_file(&self.path, &mut [json.as_bytes()].into_iter())
+    }
 }
 
 impl TraceEvent {
+    fn to_json(&self) -> Value {
+        let [start, duration] = [self.start, self.duration].map(|time| time.as_nanos() as f64 / 1000.0);
+        let category = if self.device.is_empty() { "Request" } else { "Operator" };
+        json!({
+            "name": *self.name, "cat": category, "ph": "X", "ts": start, "dur": duration, "pid": 0, "tid": self.thread,
+            "args": {"node": *self.origin, "device": *self.device},
+        })
+    }
+
     /// The name and the origin in one string. An origin usually starts with its operator's name.
     pub fn label(&self) -> String {
         let (name, origin) = (&*self.name, &*self.origin);

@@ -9,7 +9,9 @@ use once_cell::sync::OnceCell;
 
 use super::element::require_numeric;
 use super::mapping;
-use super::{Buffer, DType, Element, Number, Numbers, Overflow, Shape, TensorView, TensorViewMut, element_count};
+use super::{
+    Buffer, DType, Element, FileRange, Number, Numbers, Overflow, Shape, TensorView, TensorViewMut, element_count,
+};
 use crate::error::Result;
 use crate::{check, error, pool};
 
@@ -27,7 +29,11 @@ enum Storage {
     Borrowed {
         bytes: Bytes,
         aligned: OnceCell<Buffer>,
+        /// What `bytes` maps, if they are a mapping of their own.
+        file: Option<FileRange>,
     },
+    /// The name of a weight that has yet to arrive.
+    Pending(String),
     Strings(Vec<String>),
 }
 
@@ -61,8 +67,29 @@ impl Tensor {
         Ok(Self {
             dtype,
             shape: shape.into(),
-            storage: Arc::new(Storage::Borrowed { bytes, aligned: OnceCell::new() }),
+            storage: Arc::new(Storage::Borrowed { bytes, aligned: OnceCell::new(), file: None }),
         })
+    }
+
+    /// Takes little-endian elements that lie in a file. Many are not read before they are used.
+    pub fn from_file(dtype: DType, shape: &[usize], range: FileRange) -> Result<Self> {
+        super::view::check_length(dtype, shape, range.len())?;
+        let Some(bytes) = range.map() else { return Self::from_buffer(dtype, shape, range.read()?) };
+        let storage = Storage::Borrowed { bytes, aligned: OnceCell::new(), file: Some(range) };
+        Ok(Self { dtype, shape: shape.into(), storage: Arc::new(storage) })
+    }
+
+    /// Stands for the weight `name` while a model loads. It has no elements, and a graph builder makes a placeholder
+    /// of it instead of a constant.
+    pub fn pending(name: &str, dtype: DType, shape: &[usize]) -> Result<Self> {
+        check!(dtype != DType::String, UnsupportedDataType, "strings cannot be deferred")?;
+        element_count(shape)?;
+        Ok(Self { dtype, shape: shape.into(), storage: Arc::new(Storage::Pending(name.to_owned())) })
+    }
+
+    /// The name of a [pending](Self::pending) tensor.
+    pub fn pending_name(&self) -> Option<&str> {
+        if let Storage::Pending(name) = &*self.storage { Some(name) } else { None }
     }
 
     pub fn from_slice<T: Element>(shape: &[usize], elements: &[T]) -> Result<Self> {
@@ -153,14 +180,14 @@ impl Tensor {
         match &*self.storage {
             Storage::Owned(buffer) => buffer.bytes(),
             Storage::Borrowed { bytes, .. } => bytes,
-            Storage::Strings(_) => &[],
+            Storage::Strings(_) | Storage::Pending(_) => &[],
         }
     }
 
     /// An aligned view. This copies elements that lie misaligned in a model's bytes, once.
     pub fn view(&self) -> Result<TensorView<'_>> {
         let bytes = match &*self.storage {
-            Storage::Borrowed { bytes, aligned } if bytes.as_ptr().addr() % self.dtype.size() != 0 => {
+            Storage::Borrowed { bytes, aligned, .. } if bytes.as_ptr().addr() % self.dtype.size() != 0 => {
                 aligned.get_or_try_init(|| Buffer::copy_of(bytes))?.bytes()
             }
             _ => self.bytes(),
@@ -226,6 +253,7 @@ impl Tensor {
     /// An equal tensor that does not keep the bytes of a model alive. Whatever outlives loading goes through this.
     pub fn detached(&self) -> Result<Self> {
         match &*self.storage {
+            Storage::Borrowed { file: Some(range), .. } => Self::from_buffer(self.dtype, &self.shape, range.read()?),
             Storage::Borrowed { bytes, .. } => Self::build(self.dtype, &self.shape, |mut copy| {
                 const PIECE: usize = 2 << 20;
                 pool::for_each_chunk(copy.bytes_mut(), PIECE, |index, piece| {

@@ -269,7 +269,7 @@ impl Dim {
         Self::atom(if a <= b { make(a.clone(), b.clone()) } else { make(b.clone(), a.clone()) })
     }
 
-    fn atom(atom: Atom) -> Self {
+    pub(super) fn atom(atom: Atom) -> Self {
         Self::from_terms(vec![Term { atoms: vec![atom], coefficient: 1 }])
     }
 
@@ -281,7 +281,7 @@ impl Dim {
         }
     }
 
-    fn terms(&self) -> Option<Vec<Term>> {
+    pub(super) fn terms(&self) -> Option<Vec<Term>> {
         match &self.0 {
             Form::Fixed(0) => Some(Vec::new()),
             Form::Fixed(value) => Some(vec![Term { atoms: Vec::new(), coefficient: *value }]),

@@ -3,7 +3,7 @@
 use super::DType;
 
 /// What becomes of a value beyond the range of an 8-bit float.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Overflow {
     /// The largest finite value of that sign.
     Saturate,

@@ -18,6 +18,9 @@ impl Symbol {
     /// No tensor has more elements than this, which lets `min(size, i64::MAX)` simplify.
     pub const MAX_SIZE: i64 = 1 << 47;
 
+    /// A compiled file's symbols have lower numbers than this, which bounds the tables that are indexed by them.
+    pub(super) const MAX_STORED: u32 = 1 << 20;
+
     /// A symbol between 0 and [`Self::MAX_SIZE`].
     pub fn size(index: u32) -> Self {
         Self { index, signed: false }

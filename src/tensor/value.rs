@@ -11,7 +11,7 @@ use crate::error::Result;
 pub type Dims = Vec<Dim>;
 
 /// A tensor's element type and shape. The rank is always known.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct TensorType {
     pub dtype: DType,
     pub dims: Dims,

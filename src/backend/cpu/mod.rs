@@ -5,6 +5,7 @@
 
 mod bind;
 pub mod kernel;
+mod node_options;
 mod program;
 mod run;
 mod workspace;
@@ -13,6 +14,7 @@ use program::Program;
 
 use super::{Backend, Executable};
 use crate::error::Result;
+use crate::ir::ops::{Dequantize, SubtractZeroPoint};
 use crate::ir::{Graph, Node};
 use crate::opt;
 
@@ -23,12 +25,34 @@ pub struct Cpu {
 }
 
 impl Backend for Cpu {
+    fn optimize(&self, graph: Graph) -> Result<Graph> {
+        node_options::check(&graph)?;
+        // Integer kernels are matched on their weights' values, so such a graph is optimized once it has them.
+        let awaits_integers = |graph: &Graph, node: &Node| {
+            let reads_integers = node.op::<Dequantize>().is_some() || node.op::<SubtractZeroPoint>().is_some();
+            reads_integers && node.inputs.iter().any(|&input| graph.is_pending(input))
+        };
+        if graph.any_node(&awaits_integers) { Ok(graph) } else { optimize(graph) }
+    }
+
     fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>> {
-        let has_kernel = |graph: &Graph, node: &Node| bind::find(graph, node).is_some();
-        let mut graph = opt::for_device(opt::match_quantized_products(graph)?, &has_kernel)?;
+        node_options::check(&graph)?;
+        let mut graph = opt::lower(optimize(graph)?, &has_kernel)?;
         if self.rounds_products {
             graph = opt::lower(opt::allow_rounded_products(&graph)?, &has_kernel)?;
         }
         Ok(Box::new(Program::compile(graph, &kernel::Packings::default())?))
+    }
+}
+
+fn has_kernel(graph: &Graph, node: &Node) -> bool {
+    bind::find(graph, node).is_some()
+}
+
+fn optimize(graph: Graph) -> Result<Graph> {
+    if graph.is_optimized() {
+        Ok(graph)
+    } else {
+        opt::ahead_of_time(opt::match_quantized_products(graph)?, &has_kernel)
     }
 }

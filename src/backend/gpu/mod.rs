@@ -42,6 +42,10 @@ impl Backend for Gpu {
         is_free || generate::recipes(graph, node, &self.0.target).is_some()
     }
 
+    fn optimize(&self, graph: Graph) -> Result<Graph> {
+        opt::ahead_of_time(graph, &|graph, node| self.supports(graph, node))
+    }
+
     fn compile(&self, graph: Graph) -> Result<Box<dyn Executable>> {
         let graph = opt::for_device(graph, &|graph, node| self.supports(graph, node))?;
         Ok(Box::new(Program::compile(&graph, self.0.clone())?))

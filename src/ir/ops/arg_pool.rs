@@ -1,5 +1,7 @@
 //! Where the maxima of a pool lie.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Pool, Window};
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, unravel};
@@ -7,7 +9,7 @@ use crate::tensor::{DType, Dim, Number, Type, Value};
 
 /// For each result of `pool`, the int64 place of the first greatest element in its window, or -1 if the window holds
 /// only padding. Data and result are channels-last, but places count through the channels-first form of the data.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ArgMaxPool {
     pub pool: Pool,
     /// Within a channel, the first spatial axis counts fastest instead of the last.

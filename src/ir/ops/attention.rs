@@ -1,5 +1,7 @@
 //! Scaled dot-product attention.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Unary};
 use crate::check;
 use crate::error::Result;
@@ -10,7 +12,7 @@ use crate::tensor::{DType, Dim, Type};
 /// optionally an additive mask of rank 4 that broadcasts to `[batch, heads, queries, keys]`.
 ///
 /// The result is `[batch, queries, heads, value width]`, the order in which the next layer reads it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attention {
     /// Where Q, K and V lie in their inputs, each as `[batch, heads, positions, width]` with a last stride of 1.
     /// K and V may have fewer heads, each serving a run of neighbouring heads of Q.

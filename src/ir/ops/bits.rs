@@ -1,12 +1,14 @@
 //! Reading the bits of one type as another.
 
+use serde::{Deserialize, Serialize};
+
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
 use crate::tensor::{DType, Tensor, Type, Value};
 
 /// Gives each element's bits another type of the same width.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BitCast {
     pub to: DType,
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::ir::scope::LocalSymbols;
 use crate::ir::{Builder, Closure, Evaluation, Inference, Operator, Region, Scope, ValueId};
@@ -10,8 +12,9 @@ use crate::{check, error};
 
 /// Runs the first region if a condition holds, else the second. Inputs: the condition, then the inputs of both
 /// regions in turn.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct If {
+    #[serde(skip)]
     branches: [Region; 2],
     results: Vec<Type>,
     symbols: Vec<Symbol>,
@@ -55,8 +58,8 @@ impl Operator for If {
 }
 
 /// Fails the run. It stands for a branch that cannot work with the model's sizes, and so must never be taken.
-#[derive(Clone, Debug, PartialEq)]
-struct Refuse {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Refuse {
     kind: ErrorKind,
     message: String,
     results: Vec<Type>,

@@ -1,12 +1,14 @@
 //! Several elementwise operators that run as one pass over memory.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Cast, Select, Unary};
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
 use crate::tensor::{DType, Dim, Type};
 
 /// Any elementwise operator.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Function {
     Unary(Unary),
     Binary(Binary),
@@ -33,7 +35,7 @@ impl Function {
 }
 
 /// One function in a [`Chain`].
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     pub function: Function,
     /// Numbers the chain's inputs first and the results of its steps after them.
@@ -43,7 +45,7 @@ pub struct Step {
 }
 
 /// A straight-line program over inputs that all broadcast to the output's shape. The last step is the result.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Chain {
     pub steps: Vec<Step>,
 }

@@ -1,6 +1,8 @@
 //! Convolutions over any number of spatial axes. Data is channels-last; weights stay as models store them, so that
 //! backends pack them straight from the file.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Epilogue, Window};
 use crate::check;
 use crate::error::Result;
@@ -8,7 +10,7 @@ use crate::ir::{Evaluation, Inference, Operator, Relation, unravel};
 use crate::tensor::{Dim, Dims, TensorType, Type, Value};
 
 /// Inputs: `[N, spatial..., C]` and weights `[O, C / groups, kernel...]`. The result is `[N, spatial..., O]`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Conv {
     pub window: Window,
     pub groups: usize,
@@ -17,7 +19,7 @@ pub struct Conv {
 
 /// Inputs: `[N, spatial..., C]` and weights `[C, O / groups, kernel...]`. Pads crop the result, and a negative one
 /// extends it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ConvTranspose {
     pub window: Window,
     pub groups: usize,

@@ -1,5 +1,7 @@
 //! Class probabilities from those of pairs of classes.
 
+use serde::{Deserialize, Serialize};
+
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
@@ -10,7 +12,7 @@ use crate::tensor::{Tensor, Type, Value};
 ///
 /// This is the second method of Wu, Lin and Weng, "Probability estimates for multi-class classification by pairwise
 /// coupling" (2004), stopped where LIBSVM stops it, since exported models are compared with that.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CouplePairs {
     pub classes: usize,
 }

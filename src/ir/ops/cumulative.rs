@@ -1,11 +1,13 @@
 //! Running totals.
 
+use serde::{Deserialize, Serialize};
+
 use super::Reduction;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
 use crate::tensor::{DType, Number, Type, Value, try_collect};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Accumulation {
     Sum,
     Product,
@@ -35,7 +37,7 @@ impl Accumulation {
 }
 
 /// Each element becomes the total of its line along `axis` up to its own position.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cumulative {
     pub accumulation: Accumulation,
     pub axis: usize,

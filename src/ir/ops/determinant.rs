@@ -1,12 +1,14 @@
 //! The determinant.
 
+use serde::{Deserialize, Serialize};
+
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
 use crate::tensor::{Dim, Number, Type, Value};
 
 /// `[..., M, M]` gives `[...]`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Determinant;
 
 /// Gaussian elimination with partial pivoting, in place.

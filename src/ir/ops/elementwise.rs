@@ -2,6 +2,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
+use serde::{Deserialize, Serialize};
+
 use super::Sizes;
 use crate::error::Result;
 use crate::ir::evaluation::advance;
@@ -10,7 +12,7 @@ use crate::tensor::{DType, Dim, Number, Overflow, Type, Value};
 use crate::{check, error};
 
 /// A function of one element. NaN gives NaN.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Unary {
     Abs,
     Neg,
@@ -183,7 +185,7 @@ impl Operator for Unary {
 }
 
 /// A function of two elements of one type. Integers wrap, and dividing one by zero fails the run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Binary {
     Add,
     Sub,
@@ -350,7 +352,7 @@ impl Operator for Binary {
 }
 
 /// Inputs: a boolean condition, the elements where it holds, the elements where it does not.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Select;
 
 impl Operator for Select {
@@ -377,7 +379,7 @@ impl Operator for Select {
 }
 
 /// Converts between numeric types. Floats are cut toward zero on their way to integers, and integers wrap.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cast {
     pub to: DType,
     /// Matters only for 8-bit floats.

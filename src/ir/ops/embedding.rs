@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use half::f16;
+use serde::{Deserialize, Serialize};
 
 use super::wrap_index;
 use crate::error::Result;
@@ -11,7 +12,7 @@ use crate::tensor::{DType, Dim, Number, Tensor, TensorType, Type, Value};
 use crate::{check, error};
 
 /// How a table `[rows, columns]` stores its values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RowFormat {
     /// float32 or float16.
     Plain,
@@ -44,7 +45,7 @@ impl RowFormat {
 }
 
 /// How indices are grouped into bags.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Bags {
     /// A list of indices, and a list of bag sizes that add up to its length.
     Lengths,
@@ -56,7 +57,7 @@ pub enum Bags {
 }
 
 /// The sum of some rows of one table for each bag. An empty bag gives zeros.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lookup {
     pub format: RowFormat,
     pub bags: Bags,
@@ -80,7 +81,7 @@ pub struct LookupInputs<T> {
 }
 
 /// One run of columns in the result of an [`EmbeddingBag`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BagPart {
     Lookup(Lookup),
     /// One float32 input `[bags, width]`, copied.
@@ -90,7 +91,7 @@ pub enum BagPart {
 /// Lookups side by side: float32 `[bags, total width]`. The inputs are those of each part in turn.
 ///
 /// An index outside its table, and lengths or offsets that do not fit the indices, fail the run.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EmbeddingBag {
     pub parts: Vec<BagPart>,
 }

@@ -1,12 +1,14 @@
 //! What a product or convolution does to its sums before it stores them.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Unary};
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference};
 use crate::tensor::{DType, Dim, Number, Value};
 
 /// `activation(sum + bias + residual)`. The bias and the residual follow the node's two operands, in that order.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Epilogue {
     /// A list with one element for each position along the last axis.
     pub bias: bool,

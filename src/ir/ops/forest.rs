@@ -6,6 +6,8 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::table::Table;
 use super::{Binary, Reduction};
 use crate::error::Result;
@@ -48,7 +50,7 @@ pub struct Fork {
     pub failed: Child,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Node {
     threshold: f64,
     column: u32,
@@ -56,7 +58,7 @@ struct Node {
     next: [u32; 2],
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Trees {
     /// The leaves come first, then the forks, then the later steps of tests that take several.
     nodes: Vec<Node>,
@@ -70,7 +72,7 @@ struct Trees {
 
 /// Gives `[rows, targets]` scores for `[rows, features]` of float32 or float64: for each target, a reduction of the
 /// weights that the reached leaves have for it, or zero if they have none. A mean divides by the number of trees.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Forest {
     trees: Table<Trees>,
     targets: usize,

@@ -2,6 +2,7 @@
 
 use rustfft::num_complex::Complex64;
 use rustfft::{FftDirection, FftPlannerScalar};
+use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, Relation};
@@ -17,7 +18,7 @@ const POINTS_PER_TASK: usize = 1 << 11;
 
 /// Transforms each line of a float32 or float64 tensor `[..., length, parts]`, whose last axis holds a real and perhaps
 /// an imaginary part, into `[..., bins, 2]`. It computes in float64, and neither direction divides by the length.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fourier {
     pub inverse: bool,
     /// Keeps only the first `length / 2 + 1` bins.

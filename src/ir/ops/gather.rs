@@ -1,5 +1,7 @@
 //! Looking up whole slices by index.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId, ravel};
@@ -19,7 +21,7 @@ pub fn outside_axis(index: i64, size: usize) -> error::Error {
 }
 
 /// Inputs: data and indices. The indices' axes take the place of `axis`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gather {
     pub axis: usize,
 }

@@ -1,6 +1,7 @@
 //! The block formats of GGUF weights, each a few scales followed by packed codes.
 
 use half::f16;
+use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
@@ -8,7 +9,7 @@ use crate::tensor::{DType, Dim, Tensor, Type, Value};
 use crate::{error, pool};
 
 /// Decodes a list of bytes, block by block, to a list of float32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DecodeBlocks {
     format: usize,
 }

@@ -1,5 +1,7 @@
 //! Sampling channels-last data at computed positions.
 
+use serde::{Deserialize, Serialize};
+
 use super::Filter;
 use crate::check;
 use crate::error::Result;
@@ -7,7 +9,7 @@ use crate::ir::{Evaluation, Inference, Operator, Relation};
 use crate::tensor::{Dim, Number, Tensor, Type, Value};
 
 /// What the numbers in a grid measure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GridUnits {
     /// -1 and 1 are the outer edges of the first and last pixel.
     Edges,
@@ -18,7 +20,7 @@ pub enum GridUnits {
 }
 
 /// What lies beyond the input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Surround {
     Zeros,
     Border,
@@ -28,7 +30,7 @@ pub enum Surround {
 
 /// Inputs: `[N, spatial..., C]` and a grid `[N, any..., coordinates]` that lists the last spatial axis first. The
 /// result is `[N, any..., C]`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GridSample {
     /// The nearest filter rounds halves to even, whatever its own rounding says.
     pub filter: Filter,

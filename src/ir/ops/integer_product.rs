@@ -1,13 +1,15 @@
 //! Quantized arithmetic in the forms that integer kernels run. Only the optimizer makes these operators, from nodes
 //! whose types have been checked, and each decomposes into what it stands for.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Conv, Epilogue, Granularity, MatMul, SubtractZeroPoint, Unary, Window};
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
 use crate::tensor::{DType, Dim, Type};
 
 /// The float32 numbers that one byte stands for. The scale is positive, and it and its reciprocal are normal.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ByteGrid {
     pub scale: f32,
     pub zero_point: i32,
@@ -37,7 +39,7 @@ impl ByteGrid {
 }
 
 /// One float32 operation on the way from integers to a result.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FinishStep {
     /// Multiplies by an input that has a value for each position along the last axis.
     Scale,
@@ -59,7 +61,7 @@ impl FinishStep {
 }
 
 /// Steps on float32 values, and the grid that the result is quantized to, if it is.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Finish {
     pub steps: Vec<FinishStep>,
     pub stored: Option<ByteGrid>,
@@ -91,7 +93,7 @@ impl Finish {
 }
 
 /// Which sums an [`IntegerProduct`] takes, with the operands of [`MatMul`] or [`Conv`].
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ProductForm {
     MatMul { transpose_b: bool },
     Conv { window: Window, groups: usize },
@@ -101,7 +103,7 @@ pub enum ProductForm {
 ///
 /// Inputs: the data, its one zero point, the weights, a list with their zero point for each output channel, a list of
 /// int32 offsets for the sums, and then the inputs of the steps.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct IntegerProduct {
     pub form: ProductForm,
     /// Without one, the result is the sums.
@@ -174,7 +176,7 @@ impl Operator for IntegerProduct {
 }
 
 /// Dequantizes bytes and finishes them, in one pass. No step is a `Scale` or a `Shift`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Requantize {
     pub from: ByteGrid,
     pub finish: Finish,

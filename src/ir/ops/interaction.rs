@@ -1,12 +1,14 @@
 //! The feature interaction of recommenders.
 
+use serde::{Deserialize, Serialize};
+
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
 use crate::tensor::{DType, Dim, Tensor, Type};
 
 /// Dot products between chosen features of each sample: float32 `[samples, features, width]` gives `[samples, pairs]`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PairwiseDots {
     pub pairs: Vec<(usize, usize)>,
 }

@@ -1,12 +1,14 @@
 //! Operators that make a tensor longer: concatenation and padding.
 
+use serde::{Deserialize, Serialize};
+
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, Relation, ValueId, ravel};
 use crate::tensor::{Dim, Shape, Type, Value};
 
 /// Joins tensors that differ only in their size along `axis`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Concat {
     pub axis: usize,
 }
@@ -49,7 +51,7 @@ impl Operator for Concat {
 }
 
 /// What fills the border.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PadMode {
     /// The node's second input, which has one element.
     Constant,
@@ -77,7 +79,7 @@ impl PadMode {
 }
 
 /// Adds a border before and after each axis. A negative amount crops the padded tensor.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pad {
     pub mode: PadMode,
     pub pads: Vec<(Dim, Dim)>,

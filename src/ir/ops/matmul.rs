@@ -1,5 +1,7 @@
 //! The matrix product.
 
+use serde::{Deserialize, Serialize};
+
 use super::Epilogue;
 use crate::check;
 use crate::error::Result;
@@ -7,7 +9,7 @@ use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId, ravel, unrave
 use crate::tensor::{Dim, Type, Value};
 
 /// `[..., M, K] x [..., K, N]` gives `[..., M, N]`. Both operands have at least two axes; the leading ones broadcast.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MatMul {
     /// The second operand is stored as `[..., N, K]`.
     pub transpose_b: bool,

@@ -45,6 +45,7 @@ mod search;
 mod separable;
 mod sequence;
 mod sizes;
+mod stored;
 mod strings;
 mod suppression;
 mod table;
@@ -93,6 +94,7 @@ pub use search::{NonZero, TopK, Unique};
 pub use separable::SeparableConv;
 pub use sequence::{MakeSequence, SequenceInsert, SequenceSplit};
 pub use sizes::{Iota, ReadSizes, Sizes};
+pub use stored::{decode, encode};
 pub use strings::{
     FormatNumbers, FullMatch, LetterCase, ParseNumbers, Splitter, StringConcat, StringNormalize, StringSplit,
 };

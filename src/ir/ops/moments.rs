@@ -1,5 +1,7 @@
 //! The statistics of instance and group normalization, on channels-last data.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Reduction, Unary};
 use crate::check;
 use crate::error::Result;
@@ -10,7 +12,7 @@ use crate::tensor::{Dim, TensorType, Type};
 /// `1 / sqrt(variance + epsilon)`, both repeated for its channels: `[batch, 1, groups, channels in a group]`.
 ///
 /// The normalization itself is then elementwise, and joins the scale, bias and activation that follow it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GroupMoments {
     pub epsilon: f32,
 }

@@ -1,12 +1,14 @@
 //! Operators that give one tensor's elements another arrangement.
 
+use serde::{Deserialize, Serialize};
+
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, Relation, ValueId, View};
 use crate::tensor::{Dim, Dims, Type, Value};
 
 /// The same elements in the same order. Backends make no copy.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reshape {
     pub dims: Dims,
 }
@@ -33,7 +35,7 @@ impl Operator for Reshape {
 }
 
 /// Axis `i` of the result is axis `permutation[i]` of the input.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Transpose {
     pub permutation: Vec<usize>,
 }
@@ -48,7 +50,7 @@ impl Transpose {
 }
 
 /// The elements `start, start + step, ...` of one axis, `len` in all.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Span {
     pub axis: usize,
     pub start: Dim,
@@ -57,19 +59,19 @@ pub struct Span {
 }
 
 /// Part of a tensor. Whoever builds one keeps its spans inside their axes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slice {
     pub spans: Vec<Span>,
 }
 
 /// Stretches a tensor to `dims` by NumPy's rules.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Broadcast {
     pub dims: Dims,
 }
 
 /// Copies a view of its input. The optimizer makes these from runs of the operators above.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Strided {
     pub view: View,
 }

@@ -1,5 +1,7 @@
 //! Float32 products whose weights a kernel keeps in fewer bits. Only the optimizer makes these operators.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Granularity, MatMul};
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
@@ -7,7 +9,7 @@ use crate::tensor::{DType, Dim, Type};
 
 /// The product with a matrix that is quantized in blocks along its depth. Inputs: the left side, and those of the
 /// matrix's `Dequantize`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BlockMatMul {
     pub transpose_b: bool,
     pub block: usize,
@@ -36,7 +38,7 @@ impl Operator for BlockMatMul {
 }
 
 /// A product that may round its operands to 16 bits.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RoundedMatMul(pub MatMul);
 
 impl Operator for RoundedMatMul {

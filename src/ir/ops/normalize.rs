@@ -1,5 +1,7 @@
 //! Operators that rescale each line of a tensor by statistics of that line.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId};
 use crate::tensor::{Dim, Number, Type, Value};
@@ -19,7 +21,7 @@ fn map_lines(cx: &Evaluation<'_>, axis: usize, transform: impl Fn(&mut [f64])) -
 }
 
 /// `exp(x) / sum(exp(x))` along one axis, or its logarithm. A line of minus infinities gives NaN.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Softmax {
     pub axis: usize,
     pub log: bool,
@@ -50,7 +52,7 @@ impl Operator for Softmax {
 
 /// Normalizes along the last axis, then scales and shifts. Inputs: the data, and a scale and a bias that are lists as
 /// long as that axis.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LayerNorm {
     pub epsilon: f32,
     /// False leaves the mean in, which makes this an RMS norm.

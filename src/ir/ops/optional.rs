@@ -1,12 +1,14 @@
 //! Values that may be absent. In a run, an optional that holds something is that value itself.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId};
 use crate::tensor::{DType, Number, Type, Value};
 
 /// An optional of this content: the node's input, or nothing if it has none.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MakeOptional {
     pub content: Type,
 }
@@ -29,7 +31,7 @@ impl Operator for MakeOptional {
 }
 
 /// Whether an optional holds something.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HasContent;
 
 impl Operator for HasContent {
@@ -43,7 +45,7 @@ impl Operator for HasContent {
 }
 
 /// What an optional holds. An empty one fails the run.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Content;
 
 impl Operator for Content {

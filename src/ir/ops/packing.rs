@@ -1,5 +1,7 @@
 //! Small unsigned codes stored several to a byte, along a tensor's last axis.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
 use crate::tensor::{DType, Dim, Tensor, Type, Value};
@@ -7,7 +9,7 @@ use crate::{check, error, pool};
 
 /// Each `group` codes below `radix` are the digits of one number, least significant first. The numbers follow each
 /// other in as few bits as hold any of them, also least significant first, and each row is padded to whole words.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Packing {
     radix: u64,
     group: usize,
@@ -82,7 +84,7 @@ fn map_rows(cx: &Evaluation<'_>, convert: &(dyn Fn(&[u8], &mut [u8]) + Sync)) ->
 }
 
 /// Packs uint8 codes into words.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PackCodes {
     pub packing: Packing,
     pub word: DType,
@@ -101,7 +103,7 @@ impl Operator for PackCodes {
 }
 
 /// Reads `count` codes from each row of words.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct UnpackCodes {
     pub packing: Packing,
     pub count: Dim,

@@ -1,12 +1,14 @@
 //! Weights whose values come after the graph is built.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error;
 use crate::error::Result;
-use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId};
+use crate::ir::{Evaluation, Inference, Operator};
 use crate::tensor::{DType, Shape, TensorType, Type, Value};
 
 /// Stands for a weight until it arrives. The runtime replaces the node with a constant before a backend compiles it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Placeholder {
     pub name: String,
     pub dtype: DType,
@@ -30,11 +32,5 @@ impl Operator for Placeholder {
 
     fn folds(&self) -> bool {
         false
-    }
-}
-
-impl Builder {
-    pub fn placeholder(&mut self, placeholder: Placeholder) -> Result<ValueId> {
-        self.apply(placeholder, &[])
     }
 }

@@ -1,11 +1,13 @@
 //! Pooling over channels-last data.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Reduction, Window};
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, Relation, unravel};
 use crate::tensor::{Dim, Number, Type, Value};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PoolKind {
     /// Padding never wins.
     Max,
@@ -16,7 +18,7 @@ pub enum PoolKind {
 }
 
 /// Reduces each window of `[N, spatial..., C]`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pool {
     pub kind: PoolKind,
     pub window: Window,

@@ -3,6 +3,8 @@
 //! These operators stay whole until a backend lowers them, even on constants, so that it can match them around a
 //! product and keep the weights narrow.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Cast, Reduction, Unary};
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
@@ -10,7 +12,7 @@ use crate::tensor::{DType, Dim, Overflow, Tensor, Type};
 use crate::{check, pool};
 
 /// Which elements share a scale and a zero point, and so the shape of those two inputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Granularity {
     /// One pair, of rank 0.
     Tensor,
@@ -62,7 +64,7 @@ impl Granularity {
 
 /// `saturate(round(x / scale) + zero_point)`, with halves going to the even neighbour. Inputs: the data, a scale of
 /// the same type, and a zero point of the result's type. A float result is rounded only by its conversion.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Quantize {
     pub granularity: Granularity,
     /// Matters only for 8-bit floats.
@@ -109,7 +111,7 @@ impl Operator for Quantize {
 }
 
 /// Quantizes float32 to uint8 over the range of the data and zero. Outputs: the result, the scale and the zero point.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QuantizeByRange;
 
 impl Operator for QuantizeByRange {
@@ -143,7 +145,7 @@ impl Operator for QuantizeByRange {
 }
 
 /// `(x - zero_point) * scale`. Inputs: the data, a scale of the result's type, and a zero point of the data's type.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Dequantize {
     pub granularity: Granularity,
 }
@@ -229,7 +231,7 @@ impl Operator for Dequantize {
 }
 
 /// `x - zero_point` as int32, with broadcasting: the operand of an exact integer `MatMul` or `Conv`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SubtractZeroPoint;
 
 impl Operator for SubtractZeroPoint {

@@ -1,5 +1,7 @@
 //! What lists of sparse features need beside lookups: walking bags, finding buckets and checking indices.
 
+use serde::{Deserialize, Serialize};
+
 use super::Bags;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId};
@@ -7,7 +9,7 @@ use crate::tensor::{DType, Dim, Number, Symbol, Tensor, Type, Value};
 use crate::{check, error};
 
 /// What [`BagMembers`] tells of each member.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Membership {
     /// The number of its bag.
     Bag,
@@ -16,7 +18,7 @@ pub enum Membership {
 }
 
 /// From a list of bag lengths, an int32 list with one entry for each member of each bag.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BagMembers {
     pub membership: Membership,
     /// What the lengths must add up to.
@@ -56,7 +58,7 @@ impl Operator for BagMembers {
 
 /// Inputs: numbers, and an ascending list of the same type. Gives for each number, as int32, how many entries of the
 /// list are less than it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SearchSorted;
 
 impl Operator for SearchSorted {
@@ -80,7 +82,7 @@ impl Operator for SearchSorted {
 }
 
 /// Its input, unless an element is negative, which fails the run. For indices that must not count from the end.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NonNegative;
 
 impl Operator for NonNegative {

@@ -4,12 +4,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
 use crate::tensor::{DType, Dim, Dims, Overflow, Tensor, Type, Value, element_count};
 use crate::{check, pool};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Distribution {
     /// From 0 up to, but not including, 1.
     Uniform,
@@ -18,11 +20,13 @@ pub enum Distribution {
 }
 
 /// New draws in every run, each with the 24 random bits that a float32 can hold.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "Settings", into = "Settings")]
 pub struct Random {
     distribution: Distribution,
     dtype: DType,
     dims: Dims,
+    seed: Option<u64>,
     /// How far along its stream the node is.
     position: Arc<AtomicU64>,
 }
@@ -31,7 +35,22 @@ impl Random {
     /// With a seed, the same model gives the same series of results each time that it is loaded.
     pub fn new(distribution: Distribution, dtype: DType, dims: Dims, seed: Option<u64>) -> Self {
         let start = seed.map_or_else(|| RandomState::new().hash_one(()), scramble);
-        Self { distribution, dtype, dims, position: Arc::new(start.into()) }
+        Self { distribution, dtype, dims, seed, position: Arc::new(start.into()) }
+    }
+}
+
+/// What a compiled file stores, so that a node without a seed starts anew with each loading.
+type Settings = (Distribution, DType, Dims, Option<u64>);
+
+impl From<Settings> for Random {
+    fn from((distribution, dtype, dims, seed): Settings) -> Self {
+        Self::new(distribution, dtype, dims, seed)
+    }
+}
+
+impl From<Random> for Settings {
+    fn from(op: Random) -> Self {
+        (op.distribution, op.dtype, op.dims, op.seed)
     }
 }
 

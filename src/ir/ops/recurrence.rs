@@ -1,6 +1,8 @@
 //! The step-by-step part of LSTM, GRU and plain recurrent layers. What can be done for all steps at once, the product
 //! of the input and its weights, is an ordinary `MatMul` before this node.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Iteration, Sizes, Unary};
 use crate::check;
 use crate::error::Result;
@@ -8,7 +10,7 @@ use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
 use crate::tensor::{DType, Dim, TensorType, Type};
 
 /// The equations of one step, with their gates in ONNX's order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cell {
     /// One gate, whose activation is the new state.
     Plain,
@@ -50,7 +52,7 @@ impl Cell {
 }
 
 /// An activation inside a cell.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum GateFunction {
     Unary(Unary),
     /// `alpha * x + beta`
@@ -98,7 +100,7 @@ impl GateFunction {
 }
 
 /// One walk over the steps, with weights of its own.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Direction {
     pub backward: bool,
     /// For the gates, for the candidate, and for an LSTM's output. A plain cell uses the first.
@@ -113,7 +115,7 @@ pub struct Direction {
 /// 5. optionally each sequence's int32 length; later steps keep the states and give zeros
 ///
 /// Outputs: the hidden state of each step, `[steps, batch, directions, units]`, and each final state.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Recurrence {
     pub cell: Cell,
     pub directions: Vec<Direction>,

@@ -1,5 +1,7 @@
 //! Reductions. They keep the reduced axes with size 1; a free reshape drops them.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Sizes};
 use crate::check;
 use crate::error::Result;
@@ -7,7 +9,7 @@ use crate::ir::evaluation::advance;
 use crate::ir::{Builder, Evaluation, Inference, Operator, Relation, ValueId, ravel, unravel};
 use crate::tensor::{DType, Dim, Number, Shape, Type, Value};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reduction {
     Sum,
     /// Of no elements: NaN, or 0 for integers.
@@ -51,7 +53,7 @@ impl Reduction {
 }
 
 /// Reduces over `axes`, which are sorted and distinct.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reduce {
     pub reduction: Reduction,
     pub axes: Vec<usize>,
@@ -101,7 +103,7 @@ impl Operator for Reduce {
 }
 
 /// The int64 position of the greatest or least element along `axis`. A NaN beats every number.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ArgReduce {
     pub axis: usize,
     pub greatest: bool,

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::branch::{covering, is_deterministic, is_true};
 use super::sequence::join_tensors;
 use super::{If, SequenceInsert};
@@ -17,8 +19,9 @@ use crate::{check, error};
 /// - The body's inputs: the int64 number of the iteration, the carried values, the captures.
 /// - The body's outputs: the next condition, the carried values, the tensors to stack.
 /// - Outputs: the last carried values, then the stacks, with the iterations along a new first axis.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Loop {
+    #[serde(skip)]
     body: [Region; 1],
     carried: usize,
     results: Vec<Type>,

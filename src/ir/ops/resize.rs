@@ -1,12 +1,14 @@
 //! Resampling along any axes, one axis at a time.
 
+use serde::{Deserialize, Serialize};
+
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, Relation, ravel, unravel};
 use crate::tensor::{Dim, Number, Shape, Tensor, Type, Value, try_collect};
 
 /// Which neighbour the nearest filter takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Rounding {
     HalfDown,
     HalfUp,
@@ -17,7 +19,7 @@ pub enum Rounding {
 }
 
 /// How neighbours are weighted by their distance.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Filter {
     Nearest(Rounding),
     Linear,
@@ -50,7 +52,7 @@ impl Filter {
 }
 
 /// How an output position maps to a coordinate of the input. The names follow ONNX's.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Alignment {
     HalfPixel,
     HalfPixelSymmetric,
@@ -65,7 +67,7 @@ pub enum Alignment {
 }
 
 /// One axis that changes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ResizedAxis {
     pub axis: usize,
     pub len: Dim,
@@ -77,7 +79,7 @@ pub struct ResizedAxis {
 
 /// Resamples `axes`, which are distinct and may be any, so the operator serves every layout. Integers are rounded to
 /// nearest and saturate.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resize {
     pub axes: Vec<ResizedAxis>,
     pub filter: Filter,

@@ -1,12 +1,14 @@
 //! Pooling regions of interest to a fixed size.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, unravel};
 use crate::tensor::{Dim, Number, Type, Value};
 use crate::{check, error};
 
 /// How one bin of a region becomes one value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RoiMethod {
     /// Bilinear samples on an even grid in the bin, as in Mask R-CNN (He et al., 2017).
     Align {
@@ -23,7 +25,7 @@ pub enum RoiMethod {
 
 /// Inputs: `[N, H, W, C]`, regions `[R, 4]` as `x1, y1, x2, y2`, and the image of each as `[R]` integers. The result
 /// is `[R, bins..., C]`. A bin that lies outside the image gives 0.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RoiPool {
     pub method: RoiMethod,
     /// Down and across.

@@ -1,5 +1,7 @@
 //! Gathering and scattering by an index for each element, or by tuples of indices. Indices may count from the end.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, wrap_index};
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, Relation, ravel, unravel};
@@ -7,19 +9,19 @@ use crate::tensor::{Dim, Dims, Tensor, Type, Value, strides};
 use crate::{check, error};
 
 /// Inputs: data, and indices of the same rank. Each index replaces its own coordinate along `axis`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GatherElements {
     pub axis: usize,
 }
 
 /// Inputs: data and indices, whose last axis holds the coordinates of a slice. The two share `batch_axes` axes.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GatherND {
     pub batch_axes: usize,
 }
 
 /// Inputs: data, indices and updates. Gives the data with the updates at the places that [`GatherElements`] reads.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ScatterElements {
     pub axis: usize,
     /// Merges an update with what is there, in the order of the updates. With `None`, the last update wins.
@@ -27,7 +29,7 @@ pub struct ScatterElements {
 }
 
 /// Inputs: data, indices and updates. Gives the data with the updates at the places that [`GatherND`] reads.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ScatterND {
     /// As for [`ScatterElements`].
     pub combine: Option<Binary>,

@@ -3,6 +3,8 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, Relation, ValueId};
 use crate::tensor::{DType, Dim, Number, Symbol, Tensor, TensorType, Type, Value, strides, try_collect};
@@ -24,7 +26,7 @@ fn positions(shape: &[usize], position: impl Fn(usize) -> usize) -> Result<Value
 
 /// The `k` greatest or least elements along `axis`, best first, and their int64 positions. Among equals the earlier
 /// one comes first, and a NaN is greater than every number.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TopK {
     pub axis: usize,
     pub k: Dim,
@@ -63,7 +65,7 @@ impl Operator for TopK {
 }
 
 /// The coordinates of the elements that are not zero, in storage order, as int64 `[rank, count]`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NonZero {
     pub count: Symbol,
 }
@@ -118,7 +120,7 @@ impl Operator for NonZero {
 
 /// Groups equal slices along the first axis. Gives three int64 lists: where each group first occurs, the group of
 /// each slice, and the size of each group.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Unique {
     /// Groups are in ascending order, or else in that of their first occurrence.
     pub sorted: bool,

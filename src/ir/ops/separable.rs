@@ -1,5 +1,7 @@
 //! A depthwise convolution together with the pointwise ones around it, as in MobileNets.
 
+use serde::{Deserialize, Serialize};
+
 use super::Conv;
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
@@ -10,7 +12,7 @@ use crate::tensor::{Dim, Type};
 ///
 /// Inputs: the image, and then for each convolution the inputs after its first. Only the optimizer makes this
 /// operator, from convolutions whose types have been checked.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SeparableConv {
     pub expand: Option<Conv>,
     pub depthwise: Conv,

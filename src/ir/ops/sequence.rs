@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Sizes, wrap_index};
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Graph, Inference, Operator, Relation, ValueId};
@@ -32,7 +34,7 @@ fn gap(position: i64, len: usize) -> Result<usize> {
 }
 
 /// The sequence of the node's inputs.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MakeSequence {
     pub dtype: DType,
 }
@@ -55,7 +57,7 @@ impl Operator for MakeSequence {
 }
 
 /// Inputs: a sequence, a tensor, and optionally the position before which it goes instead of the end.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SequenceInsert;
 
 impl Operator for SequenceInsert {
@@ -77,7 +79,7 @@ impl Operator for SequenceInsert {
 }
 
 /// Inputs: a sequence and the position to drop.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SequenceErase;
 
 impl Operator for SequenceErase {
@@ -95,7 +97,7 @@ impl Operator for SequenceErase {
 }
 
 /// Inputs: a sequence and the position to read.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SequenceAt {
     sizes: Vec<Symbol>,
 }
@@ -117,7 +119,7 @@ impl Operator for SequenceAt {
 }
 
 /// The number of tensors, as an int64.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SequenceLength;
 
 impl Operator for SequenceLength {
@@ -132,7 +134,7 @@ impl Operator for SequenceLength {
 }
 
 /// Joins a sequence's tensors along an axis, which may be a new one.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SequenceConcat {
     axis: usize,
     new_axis: bool,
@@ -193,7 +195,7 @@ pub(super) fn join_tensors(parts: &[Tensor], axis: usize) -> Result<Tensor> {
 }
 
 /// Cuts a tensor along an axis. The second input is the length of each piece, or a list of the pieces' lengths.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SequenceSplit {
     pub axis: usize,
     /// For pieces of length 1: they lose the axis.

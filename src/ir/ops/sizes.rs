@@ -1,5 +1,7 @@
 //! The two ways between symbolic sizes and tensors, and counting.
 
+use serde::{Deserialize, Serialize};
+
 use super::Binary;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Node, Operator, ValueId, ravel, unravel};
@@ -13,7 +15,7 @@ const MAX_TRACED_DEPTH: usize = 16;
 
 /// A small tensor whose elements are symbolic sizes. The builder computes on these at load time, so chains of Shape,
 /// Gather, Concat and Reshape leave no work for a run.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sizes {
     pub dtype: DType,
     pub shape: Shape,
@@ -59,7 +61,7 @@ impl Operator for Sizes {
 }
 
 /// Binds one symbol to each element of a small integer tensor, so that later shapes can depend on data.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ReadSizes {
     pub symbols: Vec<Symbol>,
 }
@@ -88,7 +90,7 @@ impl Operator for ReadSizes {
 }
 
 /// The list 0, 1, 2, ... of `len` elements.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Iota {
     pub dtype: DType,
     pub len: Dim,

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use regex::Regex;
+use serde::{Deserialize, Serialize};
 
 use super::table::Table;
 use crate::error;
@@ -18,8 +19,33 @@ fn compute_strings(shape: &[usize], element: impl FnMut(usize) -> String) -> Res
     Tensor::from_strings(shape, strings)
 }
 
+/// A regular expression, which compiled files store as its text.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Pattern(Regex);
+
+impl std::ops::Deref for Pattern {
+    type Target = Regex;
+    fn deref(&self) -> &Regex {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = regex::Error;
+    fn try_from(text: String) -> Result<Self, regex::Error> {
+        Regex::new(&text).map(Self)
+    }
+}
+
+impl From<Pattern> for String {
+    fn from(pattern: Pattern) -> Self {
+        pattern.as_str().to_owned()
+    }
+}
+
 /// Compiles a pattern in RE2's syntax, whose classes `\d`, `\s`, `\w` and boundary `\b` know only ASCII.
-fn compile(pattern: &str) -> Result<Regex> {
+fn compile(pattern: &str) -> Result<Pattern> {
     let (mut translated, mut characters) = (String::new(), pattern.chars());
     while let Some(character) = characters.next() {
         if character != '\\' {
@@ -39,11 +65,13 @@ fn compile(pattern: &str) -> Result<Regex> {
             other => translated.extend(Some('\\').into_iter().chain(other)),
         }
     }
-    Regex::new(&translated).map_err(|cause| error!(InvalidModel, "the pattern {pattern:?} is not valid: {cause}"))
+    Regex::new(&translated)
+        .map(Pattern)
+        .map_err(|cause| error!(InvalidModel, "the pattern {pattern:?} is not valid: {cause}"))
 }
 
 /// Appends the second input's strings to the first's, with broadcasting.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StringConcat;
 
 impl Operator for StringConcat {
@@ -64,8 +92,8 @@ impl Operator for StringConcat {
 }
 
 /// Whether each string matches a pattern as a whole.
-#[derive(Clone, Debug, PartialEq)]
-pub struct FullMatch(Table<Regex>);
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FullMatch(Table<Pattern>);
 
 impl FullMatch {
     pub fn new(pattern: &str) -> Result<Self> {
@@ -87,16 +115,16 @@ impl Operator for FullMatch {
 }
 
 /// How a string is cut into pieces.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Splitter {
     /// At runs of white space, at most `limit` times.
     Whitespace { limit: usize },
     /// At each delimiter, at most `limit` times.
     Delimiter { delimiter: String, limit: usize },
     /// The pieces are the matches of a pattern.
-    Matches(Table<Regex>),
+    Matches(Table<Pattern>),
     /// At the matches of each pattern in turn.
-    Separators(Table<Vec<Regex>>),
+    Separators(Table<Vec<Pattern>>),
 }
 
 impl Splitter {
@@ -131,7 +159,7 @@ impl Splitter {
 }
 
 /// Gives each string's pieces along a new last axis, and their int64 number.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StringSplit {
     pub splitter: Splitter,
     /// Pieces with fewer characters are dropped.
@@ -166,7 +194,7 @@ impl Operator for StringSplit {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LetterCase {
     Unchanged,
     Lower,
@@ -187,7 +215,7 @@ impl LetterCase {
 
 /// Drops the stop words from a list of strings and changes the case of the rest. If none remains, the result is one
 /// empty string.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StringNormalize {
     pub stop_words: Table<HashSet<String>>,
     /// The case in which strings are compared with the stop words.
@@ -216,7 +244,7 @@ impl Operator for StringNormalize {
 }
 
 /// Reads numbers from strings. Text that is no number fails the run.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ParseNumbers {
     pub to: DType,
 }
@@ -239,7 +267,7 @@ impl Operator for ParseNumbers {
 }
 
 /// Writes numbers in plain notation, with the fewest digits that read back as the same value.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FormatNumbers;
 
 impl Operator for FormatNumbers {

@@ -2,6 +2,8 @@
 
 use std::collections::BinaryHeap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
 use crate::simd::{self, Isa, Level, MAX_LANES};
@@ -16,7 +18,7 @@ const TASK_SCORES: usize = 512;
 /// Inputs: float32 boxes `[batch, boxes, 4]` and scores `[batch, classes, boxes]`, then one element each: the most
 /// picks per class (int64), the largest intersection over union that is tolerated, and the score to exceed. The result
 /// is int64 `[count, 3]`: the image, class and box of each pick.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NonMaxSuppression {
     /// A box is a centre and a size, instead of two opposite corners.
     pub centred: bool,

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 /// Equal only to its own clones, and left out of a graph's text.
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Table<T>(Arc<T>);
 
 impl<T> From<T> for Table<T> {

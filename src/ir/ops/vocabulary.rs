@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::table::Table;
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId};
 use crate::tensor::{DType, Number, Tensor, Type, Value};
 
+#[derive(Serialize, Deserialize)]
 enum Keys {
     Words(HashMap<String, usize>),
     Numbers(HashMap<i128, usize>),
@@ -23,7 +26,7 @@ fn key(number: Number) -> i128 {
 }
 
 /// The int64 position of each element in a list: the last if it is there twice, the list's length if it is missing.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Locate {
     keys: Table<Keys>,
     dtype: DType,
@@ -64,7 +67,7 @@ impl Operator for Locate {
 }
 
 /// Counts known runs of tokens along the last axis of an int64 tensor, as float32.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CountNgrams {
     /// The column of the result in which each run is counted.
     columns: Table<HashMap<Vec<i64>, usize>>,

@@ -1,12 +1,14 @@
 //! The sliding window of convolutions and pools.
 
+use serde::{Deserialize, Serialize};
+
 use crate::check;
 use crate::error::Result;
 use crate::ir::unravel;
 use crate::tensor::{Bindings, Dim, Shape, TensorType, element_count};
 
 /// One entry for each spatial axis of a channels-last tensor `[N, spatial..., C]`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Window {
     pub kernel: Vec<usize>,
     pub strides: Vec<usize>,

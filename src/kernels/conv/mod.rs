@@ -54,6 +54,13 @@ impl ExpectedOutput {
     }
 }
 
+/// An algorithm that is to be used whatever it costs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pin {
+    Direct,
+    Winograd,
+}
+
 /// Packed weights, and the algorithm that they were packed for.
 #[derive(Debug)]
 pub struct Convolution(Algorithm);
@@ -66,7 +73,18 @@ enum Algorithm {
 
 impl Convolution {
     pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Result<Self> {
-        Ok(Self(match winograd::Plan::choose(filters, expected) {
+        Self::pinned(filters, expected, None)
+    }
+
+    /// Like [`Self::new`], with the algorithm that the user has chosen, if any.
+    pub fn pinned(filters: &Filters<'_>, expected: Option<ExpectedOutput>, pin: Option<Pin>) -> Result<Self> {
+        let unfit = || crate::error!(InvalidOption, "no Winograd algorithm fits this convolution");
+        let plan = match pin {
+            None => winograd::Plan::choose(filters, expected),
+            Some(Pin::Direct) => None,
+            Some(Pin::Winograd) => Some(winograd::Plan::cheapest(filters, expected).ok_or_else(unfit)?.1),
+        };
+        Ok(Self(match plan {
             Some(plan) => Algorithm::Winograd(Winograd::new(filters, plan, expected)?.into()),
             None => Algorithm::Direct(Direct::new(filters, Usage::Often(expected.map(|size| size.pixels())))?),
         }))

@@ -96,6 +96,13 @@ fn input_types(
     names.into_iter().map(input_type).collect()
 }
 
+/// The blobs that the init net makes and whose names are `wanted`.
+pub fn weights(options: &LoadOptions, wanted: &dyn Fn(&str) -> bool) -> Result<Vec<Weight>> {
+    let init = options.init_net.clone().map(decode::binary_or_text).transpose()?.unwrap_or_default();
+    let made = distinct(init.op.iter().flat_map(|op| &op.output));
+    initialize(&init, made.into_iter().filter(|name| wanted(name)).collect()).within(|| "the init net")
+}
+
 /// Runs an init net once, as far as the blobs `names` need it.
 fn initialize(init: &NetDef, names: Vec<&str>) -> Result<Vec<Weight>> {
     let (net, mut b) = (Net::new(&init.op, names)?, Builder::new());

@@ -17,6 +17,7 @@ pub(super) mod host_onnx;
 mod net;
 mod node;
 mod ops;
+pub(super) mod partitions;
 pub(super) mod proto;
 mod survey;
 

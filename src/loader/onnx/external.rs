@@ -3,21 +3,21 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::proto::StringStringEntryProto;
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::loader::LoadOptions;
-use crate::tensor::map_file;
+use crate::tensor::FileRange;
 use crate::{check, error};
 
-/// The files of one model's folder, each mapped once.
+/// The files of one model's folder, each opened once.
 pub struct ExternalData {
     folder: Option<PathBuf>,
     model: Option<PathBuf>,
-    files: Mutex<HashMap<String, Bytes>>,
+    files: Mutex<HashMap<String, Arc<File>>>,
 }
 
 impl ExternalData {
@@ -28,7 +28,7 @@ impl ExternalData {
     }
 
     /// The bytes that a tensor's `external_data` entries point to. `expected` stands in for a missing length.
-    pub fn read(&self, entries: &[StringStringEntryProto], expected: usize) -> Result<Bytes> {
+    pub fn locate(&self, entries: &[StringStringEntryProto], expected: usize) -> Result<FileRange> {
         let entry = |key: &str| entries.iter().find(|entry| entry.key() == key).map(StringStringEntryProto::value);
         let number = |key: &str, default: usize| {
             let invalid = |text| error!(InvalidModel, "expected a number as the external {key}, found {text:?}");
@@ -39,24 +39,18 @@ impl ExternalData {
 
         let mut files = self.files.lock();
         if !files.contains_key(location) {
-            files.insert(location.to_owned(), self.map(location)?);
+            files.insert(location.to_owned(), Arc::new(self.open(location)?));
         }
-        let file = &files[location];
-        let (end, size) = (offset.saturating_add(length), file.len());
-        check!(
-            end <= size,
-            InvalidModel,
-            "expected {length} bytes at offset {offset} of {location:?}, which has {size}"
-        )?;
-        Ok(file.slice(offset..end))
+        let range = FileRange::new(Arc::clone(&files[location]), offset as u64, length);
+        range.within(|| format!("the external file {location:?}"))
     }
 
-    /// Forgets the mapped files, and tells whether there were any.
-    pub fn unmap(&mut self) -> bool {
+    /// Forgets the open files, and tells whether there were any.
+    pub fn close(&mut self) -> bool {
         self.files.get_mut().drain().count() > 0
     }
 
-    fn map(&self, location: &str) -> Result<Bytes> {
+    fn open(&self, location: &str) -> Result<File> {
         let folder = self.folder.as_ref().ok_or_else(|| {
             error!(InvalidModel, "its data is in the file {location:?}, but the model was given without a folder")
         })?;
@@ -74,7 +68,6 @@ impl ExternalData {
             return Err(outside());
         }
         check!(path.is_file(), InvalidModel, "the external location {location:?} is not a regular file")?;
-        let file = File::open(path).map_err(unreadable)?;
-        map_file(&file).map_err(unreadable)
+        File::open(path).map_err(unreadable)
     }
 }

@@ -30,7 +30,7 @@ impl Document {
             }
         }
         // A template outlives the loading, after which its files may change.
-        if self.external.unmap() {
+        if self.external.close() {
             for (_, tensor) in &mut self.weights {
                 *tensor = tensor.detached()?;
             }

@@ -12,9 +12,10 @@
 
 mod attribute;
 mod document;
-mod external;
+pub(super) mod external;
 mod facts;
 mod frame;
+pub(super) mod hints;
 mod instance;
 mod node;
 mod ops;
@@ -23,7 +24,7 @@ pub(super) mod proto;
 mod rules;
 mod subgraph;
 mod support;
-mod tensors;
+pub(super) mod tensors;
 #[cfg(test)]
 mod tests;
 mod tied_weights;
@@ -37,7 +38,7 @@ use self::proto::ModelProto;
 pub use self::support::operators;
 use super::{LoadOptions, Loaded, Weight};
 use crate::error;
-use crate::error::Result;
+use crate::error::{Context, Result};
 
 /// No model needs more axes, and the bound keeps work on axes cheap.
 const MAX_RANK: usize = 64;
@@ -49,4 +50,14 @@ pub(super) fn decode(bytes: Bytes) -> Result<ModelProto> {
 
 pub(super) fn load(model: ModelProto, weights: Vec<Weight>, options: &LoadOptions) -> Result<Loaded> {
     Document::new(model, weights, options)?.load()
+}
+
+/// The dense initializers whose names are `wanted`.
+pub(super) fn weights(model: &ModelProto, options: &LoadOptions, wanted: &dyn Fn(&str) -> bool) -> Result<Vec<Weight>> {
+    let external = external::ExternalData::new(options);
+    let weight = |proto: &proto::TensorProto| {
+        let tensor = tensors::dense(proto, &external).within(|| format!("initializer {:?}", proto.name()))?;
+        Ok(Weight { name: proto.name().to_owned(), tensor, quantization: Vec::new() })
+    };
+    model.graph.iter().flat_map(|graph| &graph.initializer).filter(|proto| wanted(proto.name())).map(weight).collect()
 }

@@ -21,13 +21,21 @@ pub fn dense(proto: &TensorProto, external: &ExternalData) -> Result<Tensor> {
     }
 
     let expected = (element_count(&shape)? * dtype.bits()).div_ceil(8);
-    let bytes = match &proto.raw_data {
-        _ if proto.data_location() == DataLocation::External => external.read(&proto.external_data, expected)?,
-        Some(raw) if !raw.is_empty() => raw.clone(),
-        _ => listed_bytes(proto, dtype),
+    let check_size = |found: usize| {
+        check!(found == expected, InvalidModel, "expected {expected} bytes for {dtype}{shape:?}, found {found}")
     };
-    let found = bytes.len();
-    check!(found == expected, InvalidModel, "expected {expected} bytes for {dtype}{shape:?}, found {found}")?;
+    if proto.data_location() == DataLocation::External {
+        let range = external.locate(&proto.external_data, expected)?;
+        check_size(range.len())?;
+        let is_packed = dtype.bits() < 8;
+        return if is_packed {
+            unpack(dtype, &shape, range.read()?.bytes())
+        } else {
+            Tensor::from_file(dtype, &shape, range)
+        };
+    }
+    let bytes = proto.raw_data.clone().filter(|raw| !raw.is_empty()).unwrap_or_else(|| listed_bytes(proto, dtype));
+    check_size(bytes.len())?;
     if dtype.bits() < 8 { unpack(dtype, &shape, &bytes) } else { Tensor::from_bytes(dtype, &shape, bytes) }
 }
 

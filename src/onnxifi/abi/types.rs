@@ -27,7 +27,7 @@ pub type onnxExtensionFunctionPointer = Option<unsafe extern "C" fn() -> onnxSta
 
 /// A dense, row-major tensor in the host's memory.
 #[repr(C)]
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct onnxTensorDescriptorV1 {
     /// `ONNXIFI_TAG_TENSOR_DESCRIPTOR_V1`.
     pub tag: i32,
@@ -107,4 +107,29 @@ pub struct onnxGlowTensorInfo {
     pub shape: *const i64,
     /// The type and shape for people, with the names of symbolic sizes.
     pub description: *const c_char,
+}
+
+/// A host's loader of deferred weights. Its functions are called inside `onnxInitGraph`, on that call's thread, and
+/// several graphs may be loading at once. Any status but success ends the loading.
+#[repr(C)]
+#[derive(Debug)]
+pub struct onnxGlowWeightLoader {
+    /// Goes to `open`.
+    pub context: *mut c_void,
+    /// Begins one graph's weights, and stores a cursor over them. `reader` is that graph's `deferredWeightReader`.
+    /// `expected` has the name, type and shape of each weight, and stays valid until `close`.
+    pub open: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            reader: *mut c_void,
+            count: u32,
+            expected: *const onnxTensorDescriptorV1,
+            cursor: *mut *mut c_void,
+        ) -> onnxStatus,
+    >,
+    /// Describes the next weight, in any order and in CPU memory, or leaves the name null after the last. What the
+    /// descriptor points to must stay valid until the next call with this cursor.
+    pub next: Option<unsafe extern "C" fn(cursor: *mut c_void, weight: *mut onnxTensorDescriptorV1) -> onnxStatus>,
+    /// Called once for each successful `open`, also if the loading fails. May be null.
+    pub close: Option<unsafe extern "C" fn(cursor: *mut c_void)>,
 }

@@ -119,6 +119,11 @@ impl Queue {
         Ok(Ticket { shared: Arc::clone(shared), place, since })
     }
 
+    /// The number of requests that wait for their turn.
+    pub fn waiting(&self) -> usize {
+        self.shared.lock().waiting.len()
+    }
+
     /// Blocks until the calling thread may compute.
     pub fn turn(&self, priority: Priority) -> Result<Slot<'_>> {
         let shared = &self.shared;

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::window::{activation_of, slides};
 use crate::backend::cpu::kernel::{Binding, Kernel, Site};
+use crate::backend::cpu::node_options;
 use crate::error::Result;
 use crate::ir::ops::{self, Conv, ConvTranspose, MatMul, Window};
 use crate::kernels::conv::{Axis, Convolution, ExpectedOutput, Filters, TransposedConvolution};
@@ -157,9 +158,10 @@ pub(super) fn pack_conv(
     let size: Option<SmallVec<[usize; 3]>> = output[1..=window.rank()].iter().map(Dim::as_usize).collect();
     let batch = output[0].as_usize().unwrap_or(1);
     let expected = size.map(|size| ExpectedOutput { batch, size: in_three_axes(&size) });
-    site.pack(input, (groups, &window.strides, &window.dilations), |weights| {
+    let pin = site.op::<Conv>().and_then(|_| node_options::algorithm(site.graph, site.node));
+    site.pack(input, (groups, &window.strides, &window.dilations, pin), |weights| {
         let channels = [weights.shape()[1] * groups, weights.shape()[0]];
-        Convolution::new(&filters(weights.bytes(), channels, *groups, window), expected)
+        Convolution::pinned(&filters(weights.bytes(), channels, *groups, window), expected, pin)
     })
 }
 

@@ -124,6 +124,13 @@ impl Plan {
         let gathering = 2.0 * groups as f32 * vectors(depth);
         // Direct convolution is more accurate and smaller, so it wins a close call.
         let direct = 0.9 * cycles(groups, pixels, (depth, outputs / groups), gathering);
+        Self::cheapest(filters, expected).filter(|(cost, _)| *cost < direct).map(|(_, plan)| plan)
+    }
+
+    /// The best plan for these filters and its cycles, even if direct convolution takes fewer.
+    pub fn cheapest(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Option<(f32, Self)> {
+        let (Filters { inputs, outputs, .. }, lanes) = (*filters, simd::level().lanes());
+        let vectors = |channels: usize| channels.div_ceil(lanes) as f32;
         let costed = Variant::ALL.into_iter().filter_map(|variant| Self::new(filters, variant)).map(|plan| {
             // Pieces that end within a vector make the next one's stores straddle cache lines.
             let per_vector = if plan.pieces.len() == 1 || inputs.is_multiple_of(lanes) { 4.5 } else { 12.0 };
@@ -139,7 +146,7 @@ impl Plan {
             let compute = passes as f32 * (steps * late::CYCLES + 600.0 * (2.0 * vectors(inputs) + vectors(outputs)));
             (overlap(compute, steps * (filters.taps() * lanes) as f32), plan)
         });
-        costed.chain(late).filter(|(cost, _)| *cost < direct).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, plan)| plan)
+        costed.chain(late).min_by(|a, b| a.0.total_cmp(&b.0))
     }
 }
 

@@ -48,7 +48,11 @@ fn port(name: &str, dtype: DType, sizes: &str) -> ValueInfoProto {
     };
     let shape = (sizes != "*").then(|| TensorShapeProto { dim: sizes.split_whitespace().map(dim).collect() });
     let tensor = type_proto::Value::TensorType(type_proto::Tensor { elem_type: Some(dtype.code()), shape });
-    ValueInfoProto { name: Some(name.into()), r#type: Some(TypeProto { value: Some(tensor), denotation: None }) }
+    ValueInfoProto {
+        name: Some(name.into()),
+        r#type: Some(TypeProto { value: Some(tensor), denotation: None }),
+        doc_string: None,
+    }
 }
 
 fn initializer<T: Element>(name: &str, dims: &[i64], elements: &[T]) -> TensorProto {
@@ -63,7 +67,7 @@ fn initializer<T: Element>(name: &str, dims: &[i64], elements: &[T]) -> TensorPr
 
 /// A graph from the float32 input `x`, of these sizes, to the output `y`.
 fn graph(sizes: &str, nodes: impl IntoIterator<Item = NodeProto>) -> GraphProto {
-    let output = vec![ValueInfoProto { name: Some("y".into()), r#type: None }];
+    let output = vec![ValueInfoProto { name: Some("y".into()), r#type: None, doc_string: None }];
     GraphProto {
         input: vec![port("x", DType::F32, sizes)],
         output,

@@ -1,0 +1,28 @@
+"""Compiling ahead of time."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+from ._native import compile_to_file
+from ._source import File, Model, NodeOptions, source_of
+from .layout import AssignedPartition
+
+
+def compile_model(
+    model: Model,
+    output: File,
+    *,
+    weights: Literal["inside", "beside", "omitted"] = "inside",
+    external_data_folder: File | None = None,
+    partitions: Sequence[AssignedPartition] = (),
+    node_options: NodeOptions | None = None,
+    **options: str | int | float | bool,
+) -> None:
+    """Optimizes and partitions `model`, and writes a file that `InferenceSession` loads without doing so again.
+
+    A file whose weights are omitted takes them, possibly retrained, from the session's `weights`. The other
+    parameters are those of `InferenceSession`.
+    """
+    source = source_of(model, external_data_folder, None, partitions, node_options)
+    compile_to_file(source, os.fspath(output), weights, [(name, str(value)) for name, value in options.items()])

@@ -1,0 +1,72 @@
+//! The model that Python names, with what goes with it.
+
+use std::path::PathBuf;
+
+use onnxifi::error::Context;
+use onnxifi::ir::NodeOptions;
+use onnxifi::loader::{AssignedPartition, Assignment, Hints, LoadOptions};
+use onnxifi::options::DeviceKind;
+use onnxifi::runtime::{DeferredWeights, HostManager, ModelFile, ModelSource, SavedWeights};
+use onnxifi::{Error, Options, error};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::errors::Result;
+
+/// A name, a kind of device, logical devices and nodes.
+type Partition = (String, Option<String>, Vec<usize>, Vec<String>);
+
+/// The fields of `_source.Source`.
+#[derive(FromPyObject)]
+pub struct Source<'py> {
+    model: Bound<'py, PyAny>,
+    folder: Option<PathBuf>,
+    weights: Option<PathBuf>,
+    partitions: Vec<Partition>,
+    node_options: NodeOptions,
+}
+
+impl Source<'_> {
+    /// Calls `work` while other Python threads run.
+    pub fn lend<T: Send>(self, work: impl Send + FnOnce(&ModelSource<'_>) -> onnxifi::Result<T>) -> Result<T> {
+        let partitions = self.partitions.into_iter().map(partition).collect::<Result<Vec<_>>>()?;
+        let assignment = (!partitions.is_empty()).then_some(Assignment { partitions, is_from_model: false });
+        let (hints, deferred) =
+            (Hints { assignment, node_options: self.node_options }, self.weights.map(DeferredWeights::from_path));
+        if let Ok(bytes) = self.model.cast::<PyBytes>() {
+            let options = LoadOptions { folder: self.folder, ..LoadOptions::default() };
+            let source = ModelSource { bytes: bytes.as_bytes(), weights: Vec::new(), options, deferred, hints };
+            return Ok(self.model.py().detach(|| work(&source))?);
+        }
+        let path: PathBuf = self.model.extract()?;
+        Ok(self.model.py().detach(|| {
+            let file = ModelFile::open(&path)?;
+            work(&ModelSource { deferred, hints, ..file.source() }).within(|| path.display())
+        })?)
+    }
+}
+
+fn partition((name, kind, devices, nodes): Partition) -> Result<AssignedPartition> {
+    let parse = |kind: String| {
+        DeviceKind::from_name(&kind).ok_or_else(|| error!(InvalidOption, "no kind of device is called {kind:?}"))
+    };
+    Ok(AssignedPartition { name, kind: kind.map(parse).transpose()?, devices, nodes })
+}
+
+/// Writes a model that is compiled ahead of time.
+#[pyfunction]
+pub fn compile_to_file(
+    source: Source<'_>,
+    path: PathBuf,
+    weights: &str,
+    settings: Vec<(String, String)>,
+) -> Result<()> {
+    let saved = match weights {
+        "inside" => SavedWeights::Inside,
+        "beside" => SavedWeights::Beside,
+        "omitted" => SavedWeights::Omitted,
+        _ => return Err(error!(InvalidOption, "weights: expected inside, beside or omitted, found {weights:?}").into()),
+    };
+    let options = Options::from_env_and(&settings).map_err(Error::from)?;
+    source.lend(|source| HostManager::new(&options)?.compile_to_file(source, &path, saved))
+}

@@ -1,0 +1,184 @@
+//! Our extensions that choose the loader of deferred weights.
+
+use std::ffi::{CStr, CString, OsStr, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::ptr;
+use std::sync::Arc;
+
+use super::boundary::boundary;
+use super::descriptors::descriptors;
+use super::pointers::{null_pointer, text};
+use crate::error::Result;
+use crate::onnxifi::abi::*;
+use crate::onnxifi::failure;
+use crate::runtime::{
+    DeferredWeightLoader, DeferredWeightLoaderRegistry, ExternalDataLoader, LoaderFactory, SafetensorsLoader,
+    WeightInfo, WeightSource,
+};
+use crate::tensor::Tensor;
+use crate::{check, error};
+
+/// Extension: makes `loader` the process's loader of deferred weights, or removes that if it is null. The table is
+/// copied; its functions and context must stay valid until it is replaced and no `onnxInitGraph` uses it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxGlowRegisterWeightLoader(loader: Option<&onnxGlowWeightLoader>) -> onnxStatus {
+    boundary("onnxGlowRegisterWeightLoader", |_| {
+        let factory = match loader {
+            None => None,
+            Some(&onnxGlowWeightLoader { context, open: Some(open), next: Some(next), close }) => {
+                let table = Table { context: context.expose_provenance(), open, next, close };
+                let new = move || HostLoader { table, expected: Vec::new(), cursor: None, current: None };
+                Some::<LoaderFactory>(Arc::new(move || Box::new(new())))
+            }
+            Some(_) => return Err(null_pointer("the loader's open or next")),
+        };
+        DeferredWeightLoaderRegistry::get().register(factory);
+        Ok(())
+    })
+}
+
+/// Extension: makes a built-in loader the process's: `"safetensors"` or `"onnx"`. The `deferredWeightReader` of
+/// `onnxInitGraph` is then a path that ends with a NUL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn onnxGlowSelectWeightLoader(name: *const c_char) -> onnxStatus {
+    boundary("onnxGlowSelectWeightLoader", |_| {
+        // SAFETY: the host's promise.
+        let built_in = match &*unsafe { text(name, "name") }? {
+            "safetensors" => SafetensorsLoader::factory(),
+            "onnx" => ExternalDataLoader::factory(),
+            name => return Err(failure!(ONNXIFI_STATUS_INVALID_NAME, "expected safetensors or onnx, found {name:?}")),
+        };
+        DeferredWeightLoaderRegistry::get().register(Some(Arc::new(move || Box::new(ReaderIsPath(built_in())))));
+        Ok(())
+    })
+}
+
+/// A built-in loader behind a host's reader.
+struct ReaderIsPath(Box<dyn DeferredWeightLoader>);
+
+impl DeferredWeightLoader for ReaderIsPath {
+    fn set_type_info(&mut self, weights: &[WeightInfo]) {
+        self.0.set_type_info(weights);
+    }
+
+    fn set_source(&mut self, source: &WeightSource) -> Result<()> {
+        let WeightSource::Reader(address) = *source else { return self.0.set_source(source) };
+        check!(address != 0, Io, "expected a path as deferredWeightReader, found a null pointer")?;
+        // SAFETY: the host's promise, made by selecting this loader.
+        let path = unsafe { CStr::from_ptr(ptr::with_exposed_provenance(address)) };
+        self.0.set_source(&WeightSource::Path(OsStr::from_bytes(path.to_bytes()).into()))
+    }
+
+    fn load_next(&mut self) -> Result<()> {
+        self.0.load_next()
+    }
+
+    fn name(&self) -> Option<&str> {
+        self.0.name()
+    }
+
+    fn tensor(&mut self) -> Result<Tensor> {
+        self.0.tensor()
+    }
+}
+
+/// A checked [`onnxGlowWeightLoader`].
+#[derive(Clone, Copy)]
+struct Table {
+    context: usize,
+    open: unsafe extern "C" fn(
+        *mut c_void,
+        *mut c_void,
+        u32,
+        *const onnxTensorDescriptorV1,
+        *mut *mut c_void,
+    ) -> onnxStatus,
+    next: unsafe extern "C" fn(*mut c_void, *mut onnxTensorDescriptorV1) -> onnxStatus,
+    close: Option<unsafe extern "C" fn(*mut c_void)>,
+}
+
+struct HostLoader {
+    table: Table,
+    /// The descriptors of the expected weights, each with the name and shape that it points to.
+    expected: Vec<(onnxTensorDescriptorV1, CString, Vec<u64>)>,
+    /// What `open` was given, which lasts until `close`, and what it gave.
+    cursor: Option<(Vec<onnxTensorDescriptorV1>, *mut c_void)>,
+    current: Option<(String, Tensor)>,
+}
+
+fn blank_descriptor() -> onnxTensorDescriptorV1 {
+    // SAFETY: the structure holds only numbers and pointers, and zero means CPU memory and no quantization.
+    onnxTensorDescriptorV1 { tag: ONNXIFI_TAG_TENSOR_DESCRIPTOR_V1, ..unsafe { std::mem::zeroed() } }
+}
+
+fn check_status(function: &str, status: onnxStatus) -> Result<()> {
+    check!(status == ONNXIFI_STATUS_SUCCESS, Internal, "{function} returned the status {status:#x}")
+}
+
+impl DeferredWeightLoader for HostLoader {
+    fn set_type_info(&mut self, weights: &[WeightInfo]) {
+        let describe = |weight: &WeightInfo| {
+            let name = CString::new(weight.name.as_str()).unwrap_or_default();
+            let shape: Vec<u64> = weight.shape.iter().map(|&size| size as u64).collect();
+            let descriptor = onnxTensorDescriptorV1 {
+                name: name.as_ptr(),
+                dataType: weight.dtype.code() as onnxEnum,
+                dimensions: shape.len() as u32,
+                shape: shape.as_ptr(),
+                isOffline: 1,
+                ..blank_descriptor()
+            };
+            (descriptor, name, shape)
+        };
+        self.expected = weights.iter().map(describe).collect();
+    }
+
+    fn set_source(&mut self, source: &WeightSource) -> Result<()> {
+        let WeightSource::Reader(reader) = *source else {
+            return Err(error!(InvalidOption, "expected a host's reader"));
+        };
+        let [context, reader] = [self.table.context, reader].map(ptr::with_exposed_provenance_mut);
+        let (expected, mut cursor) = (Vec::from_iter(self.expected.iter().map(|own| own.0)), ptr::null_mut());
+        // SAFETY: the host's promise, made by registering the table.
+        check_status("open", unsafe {
+            (self.table.open)(context, reader, expected.len() as u32, expected.as_ptr(), &raw mut cursor)
+        })?;
+        self.cursor = Some((expected, cursor));
+        Ok(())
+    }
+
+    fn load_next(&mut self) -> Result<()> {
+        self.current = None;
+        let (Some((_, cursor)), mut weight) = (&self.cursor, blank_descriptor()) else { return Ok(()) };
+        // SAFETY: the host's promise, made by registering the table.
+        check_status("next", unsafe { (self.table.next)(*cursor, &raw mut weight) })?;
+        // SAFETY: a name that is not null ends with a NUL.
+        if weight.name.is_null() || unsafe { *weight.name } == 0 {
+            return Ok(());
+        }
+        // SAFETY: the host's promise: the descriptor is valid until the next call.
+        let described = unsafe { descriptors(&raw const weight, 1, "weight") };
+        for weight in described.map_err(|failure| error!(InvalidData, "{}", failure.message))? {
+            let copy = weight.copy_from_host().map_err(|failure| error!(InvalidData, "{}", failure.message))?;
+            self.current = Some((weight.name.into_owned(), copy));
+        }
+        Ok(())
+    }
+
+    fn name(&self) -> Option<&str> {
+        self.current.as_ref().map(|(name, _)| name.as_str())
+    }
+
+    fn tensor(&mut self) -> Result<Tensor> {
+        self.current.take().map(|(_, tensor)| tensor).ok_or_else(|| error!(Internal, "no weight is current"))
+    }
+}
+
+impl Drop for HostLoader {
+    fn drop(&mut self) {
+        if let (Some(close), Some((_, cursor))) = (self.table.close, &self.cursor) {
+            // SAFETY: the host's promise, made by registering the table.
+            unsafe { close(*cursor) };
+        }
+    }
+}

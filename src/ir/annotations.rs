@@ -1,0 +1,51 @@
+//! What a graph carries through all rewrites for its backend.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Graph, Node};
+
+/// By the name of a node, its settings for backends: `CPU_algorithm` is the option `algorithm` of the kind `CPU`.
+pub type NodeOptions = BTreeMap<String, BTreeMap<String, String>>;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Annotations {
+    node_options: Arc<NodeOptions>,
+    is_optimized: bool,
+}
+
+impl Graph {
+    pub fn node_options(&self) -> &NodeOptions {
+        &self.annotations.node_options
+    }
+
+    /// The settings of one node. They stay with a node that absorbs its neighbours and keeps its name.
+    pub fn options_of(&self, node: &Node) -> Option<&BTreeMap<String, String>> {
+        node.names().find_map(|name| self.node_options().get(name))
+    }
+
+    #[must_use]
+    pub fn with_node_options(mut self, node_options: Arc<NodeOptions>) -> Self {
+        self.annotations.node_options = node_options;
+        self
+    }
+
+    /// Whether the optimizer has been over it, so that a backend only has to bind its kernels.
+    pub fn is_optimized(&self) -> bool {
+        self.annotations.is_optimized
+    }
+
+    #[must_use]
+    pub fn marked_optimized(mut self) -> Self {
+        self.annotations.is_optimized = true;
+        self
+    }
+}
+
+impl Node {
+    /// The names by which users may refer to the node `Conv "stem"`: that, and `stem`.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let quoted = self.origin.split_once('"').and_then(|(_, rest)| Some(rest.rsplit_once('"')?.0));
+        std::iter::once(&*self.origin).chain(quoted)
+    }
+}

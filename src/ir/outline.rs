@@ -1,0 +1,38 @@
+//! All of a graph but its nodes and constants, as a compiled file stores it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Builder, Graph, Requirement};
+use crate::tensor::{Symbol, Type};
+
+#[derive(Serialize, Deserialize)]
+pub struct Outline {
+    inputs: Vec<Type>,
+    input_symbols: Vec<Symbol>,
+    /// The symbol after the last.
+    next_symbol: Symbol,
+    requirements: Vec<Requirement>,
+    is_optimized: bool,
+}
+
+impl Outline {
+    pub fn of(graph: &Graph) -> Self {
+        Self {
+            inputs: graph.inputs.iter().map(|&input| graph.ty(input).clone()).collect(),
+            input_symbols: graph.input_symbols.clone(),
+            next_symbol: Symbol::size(graph.symbol_count),
+            requirements: graph.requirements.clone(),
+            is_optimized: graph.is_optimized(),
+        }
+    }
+
+    /// A builder that has the graph's inputs, and waits for its nodes.
+    pub fn into_builder(self) -> Builder {
+        let Self { inputs, input_symbols, next_symbol, requirements, is_optimized } = self;
+        let symbol_count = next_symbol.index() as u32;
+        let empty = Graph { input_symbols, symbol_count, requirements, ..Graph::default() };
+        let mut b = Builder::replacing(&if is_optimized { empty.marked_optimized() } else { empty });
+        inputs.into_iter().for_each(|ty| _ = b.input(ty));
+        b
+    }
+}

@@ -1,0 +1,79 @@
+//! The file that holds a model compiled ahead of time. `docs/large-models.md` describes it for users.
+//!
+//! It is an ONNX model with one `Partition` node for each partition, whose `body` is the optimized graph in core
+//! operators. Each node has its operator's fields in `fields`, in postcard's encoding, and the same for people in
+//! `text`. Postcard does not name fields, so reading compares the two: an operator that has changed since is noticed.
+//! What ONNX cannot express, such as symbolic sizes, is in initializers of bytes. Weights are stored unpacked, so
+//! nothing depends on the CPU that wrote the file.
+
+mod read;
+mod write;
+
+use prost::Message;
+pub(super) use read::read;
+use serde::{Deserialize, Serialize};
+pub use write::Encoded;
+
+use super::WeightInfo;
+use super::onnx::hints::NODE_OPTION;
+use super::onnx::proto::{GraphProto, ModelProto};
+use crate::check;
+use crate::error::Result;
+use crate::ir::{Partitioned, Requirement, Signature, Wire};
+
+/// Raise it when a stored type changes in a way that `text` does not show.
+const VERSION: u32 = 1;
+const VERSION_KEY: &str = "glowOnnxifiFormat";
+const CHECKSUM_KEY: &str = "glowOnnxifiChecksum";
+const DOMAIN: &str = "glow_onnxifi";
+/// The initializer of the top graph that holds the [`Interface`]. In other graphs, the first holds the outline.
+const INTERFACE: &str = "glow_onnxifi.interface";
+
+/// An optimized, partitioned model.
+pub struct CompiledModel {
+    pub signature: Signature,
+    pub partitioned: Partitioned,
+    /// All weights of the source model: those that are built in, and those that have to arrive.
+    pub weights: Vec<WeightInfo>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Interface {
+    signature: Signature,
+    weights: Vec<WeightInfo>,
+    requirements: Vec<Requirement>,
+    outputs: Vec<Wire>,
+    /// For each partition: its inputs, the partitions that it waits for, and the bytes of its weights.
+    parts: Vec<(Vec<Wire>, Vec<usize>, u64)>,
+}
+
+/// Fails for a file that Glow compiled.
+pub(super) fn is_compiled(model: &ModelProto) -> Result<bool> {
+    let mut nodes = model.graph.iter().flat_map(|graph| &graph.node);
+    let is_glows = nodes.clone().any(|node| node.op_type().starts_with("Glow_"));
+    check!(!is_glows, UnsupportedOperator, "this file holds Glow's own Glow_* nodes; load the source model instead")?;
+    Ok(model.metadata_props.iter().any(|entry| entry.key() == VERSION_KEY) || nodes.any(|node| node.domain() == DOMAIN))
+}
+
+/// Covers all that reading relies on, but not the per-node options or the partitions' devices, which users may edit.
+fn checksum(graph: &GraphProto) -> u32 {
+    let (mut sum, mut pending) = (crc32fast::Hasher::new(), vec![graph.clone()]);
+    while let Some(mut graph) = pending.pop() {
+        for initializer in &mut graph.initializer {
+            sum.update(&initializer.raw_data.take().unwrap_or_default());
+        }
+        for node in &mut graph.node {
+            node.attribute.retain(|attribute| !attribute.name().starts_with(NODE_OPTION));
+            for attribute in &mut node.attribute {
+                pending.extend(attribute.g.take());
+                pending.append(&mut attribute.graphs);
+            }
+        }
+        sum.update(&graph.encode_to_vec());
+    }
+    sum.finalize()
+}
+
+fn map_keys_name(output: usize) -> String {
+    format!("glow_onnxifi.map_keys.{output}")
+}

@@ -1,0 +1,129 @@
+//! Reads a compiled model. Every node goes through the builder again, which checks its types.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+
+use super::{CHECKSUM_KEY, CompiledModel, DOMAIN, INTERFACE, Interface, VERSION, VERSION_KEY, checksum, map_keys_name};
+use crate::error::{Context, Error, Result};
+use crate::ir::{Graph, NodeOptions, Operator, Outline, Part, Partitioned, Place, Region, ValueId, Wire, ops};
+use crate::loader::onnx::external::ExternalData;
+use crate::loader::onnx::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto};
+use crate::loader::onnx::{hints, tensors};
+use crate::loader::{AssignedPartition, LoadOptions};
+use crate::{check, error};
+
+pub fn read(model: ModelProto, options: &LoadOptions) -> Result<CompiledModel> {
+    let graph = model.graph.as_ref().ok_or_else(|| damaged("it has no graph"))?;
+    let number = |key: &str| {
+        let entry = model.metadata_props.iter().find(|entry| entry.key() == key);
+        entry.and_then(|entry| entry.value().parse::<u32>().ok()).ok_or_else(|| damaged(format!("it lacks {key}")))
+    };
+    let (version, writer) = (number(VERSION_KEY)?, model.producer_version());
+    check!(
+        version == VERSION,
+        UnsupportedVersion,
+        "the compiled model has format {version}, from glow-onnxifi {writer}, and this library reads format {VERSION}"
+    )?;
+    if number(CHECKSUM_KEY)? != checksum(graph) {
+        return Err(damaged("its checksum does not match"));
+    }
+
+    let (external, initializer) =
+        (ExternalData::new(options), |name: &str| graph.initializer.iter().find(|own| own.name() == name));
+    let Interface { mut signature, weights, requirements, outputs, parts: wiring } = record(initializer(INTERFACE))?;
+    for (position, port) in signature.outputs.iter_mut().enumerate() {
+        port.map_keys = initializer(&map_keys_name(position))
+            .map(|keys| tensors::dense(keys, &external)?.detached())
+            .transpose()?;
+    }
+    let places = hints::partitions(&model.metadata_props)?;
+    let bodies: Vec<_> = graph
+        .node
+        .iter()
+        .filter(|node| node.domain() == DOMAIN)
+        .filter_map(|node| attribute(node, "body")?.g.as_ref())
+        .collect();
+    if places.len() != wiring.len() || bodies.len() != wiring.len() {
+        return Err(damaged("its counts of partitions differ"));
+    }
+
+    let mut parts: Vec<Part> = Vec::new();
+    let exists = |wire: &Wire, parts: &[Part]| match *wire {
+        Wire::Input(position) => position < signature.inputs.len(),
+        Wire::Result { part, output } => parts.get(part).is_some_and(|part| output < part.graph.outputs().len()),
+    };
+    for ((place, body), (inputs, waits_for, weight_bytes)) in places.into_iter().zip(bodies).zip(wiring) {
+        let AssignedPartition { name, kind, devices, .. } = place;
+        let graph = read_graph(body, &external).within(|| format!("partition {name:?}"))?;
+        let is_wired = inputs.len() == graph.inputs().len()
+            && inputs.iter().all(|wire| exists(wire, &parts))
+            && waits_for.iter().all(|&earlier| earlier < parts.len());
+        let kind = kind.filter(|_| is_wired && !devices.is_empty());
+        let kind = kind.ok_or_else(|| damaged(format!("partition {name:?} lacks a device or an input")))?;
+        parts.push(Part { place: Place { name, kind, devices }, graph, inputs, waits_for, weight_bytes });
+    }
+    if outputs.len() != signature.outputs.len() || !outputs.iter().all(|wire| exists(wire, &parts)) {
+        return Err(damaged("an output comes from no partition"));
+    }
+    Ok(CompiledModel { signature, partitioned: Partitioned { parts, outputs, requirements }, weights })
+}
+
+/// Decoding has bounded the depth of regions.
+fn read_graph(proto: &GraphProto, external: &ExternalData) -> Result<Graph> {
+    let mut b = record::<Outline>(proto.initializer.first())?.into_builder();
+    let mut values: HashMap<&str, ValueId> =
+        proto.input.iter().map(|input| input.name()).zip(b.inputs().to_vec()).collect();
+    for constant in &proto.initializer[1..] {
+        values.insert(constant.name(), b.constant(tensors::dense(constant, external)?));
+    }
+    let find = |values: &HashMap<&str, ValueId>, name: &str| {
+        values.get(name).copied().ok_or_else(|| damaged(format!("nothing defines {name:?}")))
+    };
+    let mut node_options = NodeOptions::new();
+    for node in &proto.node {
+        b.set_origin(node.name());
+        let inputs = node.input.iter().map(|name| find(&values, name)).collect::<Result<Vec<_>>>()?;
+        let outputs = read_operator(node, external).and_then(|op| b.add_node(op, &inputs)).within(|| node.name())?;
+        values.extend(node.output.iter().map(String::as_str).zip(outputs));
+        let options = hints::node_options(node)?;
+        if !options.is_empty() {
+            node_options.entry(node.name().to_owned()).or_default().extend(options);
+        }
+    }
+    let outputs = proto.output.iter().map(|output| find(&values, output.name())).collect::<Result<Vec<_>>>()?;
+    Ok(b.finish(&outputs).with_node_options(Arc::new(node_options)))
+}
+
+fn read_operator(node: &NodeProto, external: &ExternalData) -> Result<Arc<dyn Operator>> {
+    let bytes = |name| attribute(node, name).map_or(&[][..], AttributeProto::s);
+    let changed = || {
+        let name = node.op_type();
+        error!(
+            UnsupportedVersion,
+            "another version of the library compiled the operator {name}; compile the model again"
+        )
+    };
+    let op = ops::decode(node.op_type(), bytes("fields")).ok_or_else(changed)?;
+    if let Some(regions) = attribute(node, "regions") {
+        let regions = regions.graphs.iter().map(|region| read_graph(region, external).map(Region::from));
+        return op.with_regions(regions.collect::<Result<_>>()?);
+    }
+    // The text of a random operator shows the state of its generator.
+    let is_unchanged = !op.is_deterministic() || format!("{op:?}").as_bytes() == bytes("text");
+    is_unchanged.then_some(op).ok_or_else(changed)
+}
+
+fn attribute<'a>(node: &'a NodeProto, name: &str) -> Option<&'a AttributeProto> {
+    node.attribute.iter().find(|attribute| attribute.name() == name)
+}
+
+fn record<T: DeserializeOwned>(initializer: Option<&TensorProto>) -> Result<T> {
+    let initializer = initializer.ok_or_else(|| damaged("an initializer is missing"))?;
+    postcard::from_bytes(initializer.raw_data()).map_err(|cause| damaged(format!("{}: {cause}", initializer.name())))
+}
+
+fn damaged(reason: impl std::fmt::Display) -> Error {
+    error!(InvalidModel, "the compiled model is damaged: {reason}")
+}

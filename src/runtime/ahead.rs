@@ -1,0 +1,102 @@
+//! Compiles a model ahead of time, into a file.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use bytes::Bytes;
+
+use super::loading::check_node_names;
+use super::output_file::replace_file;
+use super::{HostManager, ModelSource, contain_panic};
+use crate::error::Result;
+use crate::loader::{CompiledModel, Hints, Loaded, Model, ONNXIFIModelLoader, Opened, Weight, WeightInfo};
+use crate::tensor::{DType, Tensor};
+use crate::{check, error};
+
+/// A float of up to this many elements may be a setting that an importer must read, such as a Resize's scales. The
+/// first limit with which the model loads is used.
+const SETTING_LENS: [usize; 3] = [0, 8, 64];
+
+/// What a compiled file does with the model's weights. Deferred ones stay deferred in any case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SavedWeights {
+    /// In the file, or beside it if they exceed 1 GiB.
+    Inside,
+    /// In a second file, whose name has `.data` added.
+    Beside,
+    /// They are given when the file is loaded, and may have been retrained by then.
+    Omitted,
+}
+
+impl HostManager {
+    /// Optimizes and partitions a model for devices like these, and writes a file that loads like any model. Nothing
+    /// is put on the devices.
+    pub fn compile_to_file(&self, source: &ModelSource<'_>, path: &Path, saved: SavedWeights) -> Result<()> {
+        let name = path.file_name().and_then(|name| name.to_str());
+        let data_name = format!("{}.data", name.ok_or_else(|| error!(Io, "{} is no file name", path.display()))?);
+        let save = |model: Bytes, weights: Vec<Weight>| {
+            let encoded =
+                self.optimize(model, weights, source, saved)?.encode(&data_name, saved == SavedWeights::Beside)?;
+            if !encoded.data.is_empty() {
+                replace_file(&path.with_file_name(&data_name), &mut encoded.data.iter().map(|piece| &piece[..]))?;
+            }
+            replace_file(path, &mut [&encoded.model[..]].into_iter())
+        };
+        contain_panic(|| self.with_threads(|| source.load(&save)))?
+    }
+
+    fn optimize(
+        &self,
+        model: Bytes,
+        given: Vec<Weight>,
+        source: &ModelSource<'_>,
+        saved: SavedWeights,
+    ) -> Result<CompiledModel> {
+        let open = |weights: Vec<Weight>| match ONNXIFIModelLoader::open(model.clone(), weights, &source.options)? {
+            Opened::Source { loaded: Loaded::Ready(model), hints, deferred } => Ok((*model, hints, deferred)),
+            Opened::Source { .. } => Err(error!(
+                UnsupportedShape,
+                "the model is built anew for the ranks or values of its inputs, so it cannot be compiled ahead of time"
+            )),
+            Opened::Compiled(..) => Err(error!(InvalidModel, "the model is compiled already; give its source")),
+        };
+        let mut opened: (Model, Hints, Vec<WeightInfo>) = open(given.clone())?;
+        let inputs = opened.0.signature.inputs.iter().map(|port| port.name.as_str());
+        let taken: HashSet<&str> = inputs.chain(given.iter().map(|weight| weight.name.as_str())).collect();
+        let mut all = ONNXIFIModelLoader::weights(model.clone(), &source.options, &|name| !taken.contains(name))?;
+        all.extend(given.iter().cloned());
+        if saved == SavedWeights::Omitted {
+            let mut attempts = SETTING_LENS
+                .iter()
+                .map(|&len| open(all.iter().map(|weight| hide(weight, len)).collect::<Result<_>>()?));
+            let first = attempts.next().unwrap_or_else(|| Err(error!(Internal, "no limit is listed")));
+            opened = first.or_else(|failure| attempts.flatten().next().ok_or(failure))?;
+        }
+
+        let (Model { signature, graph }, hints, mut weights) = opened;
+        let deferred: HashSet<String> = weights.iter().map(|weight| weight.name.clone()).collect();
+        weights.extend(all.iter().filter(|weight| !deferred.contains(&weight.name)).map(WeightInfo::of));
+        check!(source.deferred.is_none(), InvalidOption, "deferred weights are given on loading, not on compiling")?;
+        check_node_names(&graph, &source.hints)?;
+        let mut partitioned = self.partition(graph, &source.hints.over(hints))?;
+        for part in &mut partitioned.parts {
+            if let Some(device) = self.devices().iter().find(|device| device.kind() == part.place.kind) {
+                part.graph = device.backend().optimize(std::mem::take(&mut part.graph))?;
+            }
+        }
+        Ok(CompiledModel { signature, partitioned, weights })
+    }
+}
+
+/// The weight without its values, unless it is part of the model's structure: scalars, shapes and indices are.
+fn hide(weight: &Weight, setting_len: usize) -> Result<Weight> {
+    let (dtype, shape, len) = (weight.tensor.dtype(), weight.tensor.shape(), weight.tensor.len());
+    let is_trained = match dtype {
+        _ if dtype.is_float() => !shape.is_empty() && len > setting_len,
+        // Quantized weights and their biases.
+        _ if dtype.is_integer() && dtype != DType::I64 => len > SETTING_LENS[1].max(setting_len),
+        _ => false,
+    };
+    let tensor = if is_trained { Tensor::pending(&weight.name, dtype, shape)? } else { weight.tensor.clone() };
+    Ok(Weight { tensor, ..weight.clone() })
+}

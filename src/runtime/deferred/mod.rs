@@ -1,0 +1,89 @@
+//! Weights that arrive one at a time, after their model has been partitioned.
+//!
+//! Each loading of a model gets a loader of its own from a [`LoaderFactory`], so no two share a cursor.
+
+mod files;
+mod intake;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use files::{ExternalDataLoader, SafetensorsLoader};
+pub(super) use intake::{Intake, evaluate};
+use parking_lot::RwLock;
+
+use crate::error::Result;
+pub use crate::loader::WeightInfo;
+use crate::tensor::Tensor;
+
+/// A cursor over weights. It is told the types and then the source, and is advanced until it has no name.
+pub trait DeferredWeightLoader {
+    /// The weights that the model takes, in the types that it expects. Floats of another width are converted, and
+    /// quantized if the model gives a scale.
+    fn set_type_info(&mut self, weights: &[WeightInfo]);
+
+    fn set_source(&mut self, source: &WeightSource) -> Result<()>;
+
+    /// Moves to the first or next weight, in any order, and frees the previous one.
+    fn load_next(&mut self) -> Result<()>;
+
+    /// `None` after the last weight.
+    fn name(&self) -> Option<&str>;
+
+    /// The current weight. The library keeps this tensor rather than a copy wherever it can.
+    fn tensor(&mut self) -> Result<Tensor>;
+}
+
+/// Where a loader reads from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum WeightSource {
+    Path(PathBuf),
+    /// The address that a host gave to `onnxInitGraph`. Only its own loader knows what is there.
+    Reader(usize),
+}
+
+/// Makes a new loader for each model that needs one.
+pub type LoaderFactory = Arc<dyn Fn() -> Box<dyn DeferredWeightLoader> + Send + Sync>;
+
+/// A loader and its source, for one model.
+#[derive(Clone)]
+pub struct DeferredWeights {
+    pub factory: LoaderFactory,
+    pub source: WeightSource,
+}
+
+impl DeferredWeights {
+    /// The initializers of an `.onnx` file, or else safetensors: a file, an index of shards or a folder.
+    pub fn from_path(path: impl Into<PathBuf>) -> Self {
+        let path = path.into();
+        let is_onnx = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"));
+        let factory = if is_onnx { ExternalDataLoader::factory() } else { SafetensorsLoader::factory() };
+        Self { factory, source: WeightSource::Path(path) }
+    }
+}
+
+impl std::fmt::Debug for DeferredWeights {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.source.fmt(f)
+    }
+}
+
+/// The process's loader, which serves the graphs that come through ONNXIFI.
+pub struct DeferredWeightLoaderRegistry(RwLock<Option<LoaderFactory>>);
+
+impl DeferredWeightLoaderRegistry {
+    pub fn get() -> &'static Self {
+        static REGISTRY: DeferredWeightLoaderRegistry = DeferredWeightLoaderRegistry(RwLock::new(None));
+        &REGISTRY
+    }
+
+    /// Replaces the loader. A model that is loading keeps the one that it began with.
+    pub fn register(&self, factory: Option<LoaderFactory>) {
+        *self.0.write() = factory;
+    }
+
+    /// The registered loader on `source`, if there is one.
+    pub fn weights_from(&self, source: WeightSource) -> Option<DeferredWeights> {
+        Some(DeferredWeights { factory: self.0.read().clone()?, source })
+    }
+}

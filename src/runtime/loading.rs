@@ -1,0 +1,183 @@
+//! A model's way onto the devices: partition, reserve memory, stream the weights in, compile.
+//!
+//! Memory is reserved before the first deferred weight is asked for, and a partition is compiled as soon as its last
+//! weight is there. Whatever fails, dropping the unfinished plan leaves the devices as they were.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::deferred::{DeferredWeights, Intake, WeightInfo, evaluate};
+use super::network::Compiled;
+use super::plan::{Plan, Provisioner};
+use super::specializations::Specializations;
+use super::{Device, HostManager, ModelSource};
+use crate::error::{Context, Result};
+use crate::ir::{Graph, Node, Partitioned, ValueId};
+use crate::loader::{CompiledModel, Hints, Loaded, Model, ONNXIFIModelLoader, Opened, Weight};
+use crate::partition::{self, Target};
+use crate::tensor::Tensor;
+use crate::{check, error};
+
+impl HostManager {
+    pub(super) fn load(&self, model: Bytes, mut weights: Vec<Weight>, source: &ModelSource<'_>) -> Result<Compiled> {
+        let deferred_from = source.deferred.as_ref();
+        let (loaded, hints, deferred) = match ONNXIFIModelLoader::open(model.clone(), weights.clone(), &source.options)?
+        {
+            Opened::Compiled(compiled, given) => {
+                let is_plain = source.hints == Hints::default();
+                check!(is_plain, InvalidOption, "a compiled model has its partitions and per-node options already")?;
+                return Ok(self.provision(*compiled, given, deferred_from)?.into());
+            }
+            Opened::Source { loaded, hints, deferred } => (loaded, source.hints.over(hints), deferred),
+        };
+        let has_one_kind = self.devices().iter().all(|device| device.kind() == self.devices()[0].kind());
+        match loaded {
+            Loaded::Ready(model) if has_one_kind || deferred.is_empty() => {
+                check_node_names(&model.graph, &source.hints)?;
+                let Model { signature, graph } = *model;
+                let compiled =
+                    CompiledModel { signature, partitioned: self.partition(graph, &hints)?, weights: deferred };
+                Ok(self.provision(compiled, Vec::new(), deferred_from)?.into())
+            }
+            Loaded::Template(template) if deferred.is_empty() => {
+                Intake::new(&[], &|_| false).stream(Vec::new(), deferred_from, &mut |_, _| Ok(()))?;
+                Ok(Compiled::PerInput(Specializations::new(template, hints)))
+            }
+            // What a GPU supports can depend on a weight's values, and a template needs them again and again. So
+            // these wait for all weights, and then load as if they had come with the model.
+            loaded => {
+                let outlives_loading = matches!(loaded, Loaded::Template(_));
+                let used =
+                    if let Loaded::Ready(model) = loaded { placeholder_names([&model.graph]) } else { HashSet::new() };
+                weights.retain(|weight| weight.tensor.pending_name().is_none());
+                let mut arrived = HashMap::new();
+                Intake::new(&deferred, &|name| outlives_loading || used.contains(name)).stream(
+                    Vec::new(),
+                    deferred_from,
+                    &mut |info, tensor| {
+                        arrived.insert(info.name.clone(), if outlives_loading { tensor.detached()? } else { tensor });
+                        Ok(())
+                    },
+                )?;
+                for WeightInfo { name, dtype, shape, quantization, .. } in deferred {
+                    // Untouched zeros take no memory, and the graph drops them.
+                    let tensor = arrived.remove(&name).map_or_else(|| Tensor::zeros(dtype, &shape), Ok)?;
+                    weights.push(Weight { name, tensor, quantization });
+                }
+                self.load(model, weights, &ModelSource { deferred: None, ..source.clone() })
+            }
+        }
+    }
+
+    /// Partitions and compiles a graph that has all its weights.
+    pub(super) fn compile(&self, Model { signature, graph }: Model, hints: &Hints) -> Result<Plan> {
+        let compiled = CompiledModel { signature, partitioned: self.partition(graph, hints)?, weights: Vec::new() };
+        self.provision(compiled, Vec::new(), None)
+    }
+
+    pub(super) fn partition(&self, graph: Graph, hints: &Hints) -> Result<Partitioned> {
+        let devices = self.devices();
+        let is_first_of_kind =
+            |device: &&Arc<Device>| devices[..device.id()].iter().all(|other| other.kind() != device.kind());
+        let judges: Vec<_> = (devices.iter().filter(is_first_of_kind))
+            .map(|device| (device.kind(), |graph: &Graph, node: &Node| device.takes(graph, node)))
+            .collect();
+        let mut targets = Vec::new();
+        for (kind, supports) in &judges {
+            let own = devices.iter().filter(|device| device.kind() == *kind);
+            let mut room: Vec<u64> = own.map(|device| device.available()).collect();
+            room.sort_by_key(|&bytes| Reverse(bytes));
+            targets.push(Target { kind: *kind, room, supports });
+        }
+        let graph = graph.with_node_options(Arc::new(hints.node_options.clone()));
+        partition::partition(graph, hints.assignment.as_ref(), &targets, self.options())
+    }
+
+    fn provision(&self, model: CompiledModel, given: Vec<Weight>, deferred: Option<&DeferredWeights>) -> Result<Plan> {
+        let CompiledModel { signature, partitioned, weights } = model;
+        let (mut provisioner, graphs) =
+            Provisioner::new(signature, partitioned, self.devices(), self.options().saturate_host)?;
+        let needed = placeholder_names(&graphs);
+        let mut waiting = Vec::new();
+        for (stage, graph) in graphs.into_iter().enumerate() {
+            match Waiting::new(stage, graph) {
+                ready if ready.missing.is_empty() => provisioner.compile(stage, ready.graph)?,
+                other => waiting.push(other),
+            }
+        }
+        Intake::new(&weights, &|name| needed.contains(name)).stream(given, deferred, &mut |info, tensor| {
+            for partition in &mut waiting {
+                partition.receive(&info.name, &tensor).within(|| format!("weight {:?}", info.name))?;
+            }
+            for Waiting { stage, graph, arrived, .. } in
+                waiting.extract_if(.., |partition| partition.missing.is_empty())
+            {
+                provisioner.compile(stage, graph.with_constants(arrived)?)?;
+            }
+            Ok(())
+        })?;
+        match waiting.iter().flat_map(|partition| partition.missing.keys()).min() {
+            Some(name) => Err(error!(MissingName, "the weight {name:?} has no value")),
+            None => Ok(provisioner.finish()),
+        }
+    }
+}
+
+impl Hints {
+    /// The user's hints, and the model's where the user gives none.
+    pub(super) fn over(&self, model: Self) -> Self {
+        let mut node_options = model.node_options;
+        node_options.extend(self.node_options.clone());
+        Self { assignment: self.assignment.clone().or(model.assignment), node_options }
+    }
+}
+
+pub(super) fn check_node_names(graph: &Graph, hints: &Hints) -> Result<()> {
+    let is_unknown = |name: &&String| !graph.nodes().iter().flat_map(Node::names).any(|own| own == *name);
+    let unknown = hints.node_options.keys().find(is_unknown);
+    unknown.map_or(Ok(()), |name| Err(error!(InvalidName, "the model has no node {name:?} to give options to")))
+}
+
+fn placeholder_names<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> HashSet<String> {
+    graphs.into_iter().flat_map(Graph::placeholders).map(|(_, placeholder)| placeholder.name.clone()).collect()
+}
+
+/// A partition that lacks some of its weights.
+struct Waiting {
+    stage: usize,
+    graph: Graph,
+    /// Each placeholder, and the node that converts it on arrival.
+    missing: HashMap<String, (ValueId, Option<Node>)>,
+    arrived: HashMap<ValueId, Tensor>,
+}
+
+impl Waiting {
+    fn new(stage: usize, graph: Graph) -> Self {
+        let (conversions, mut missing) = (graph.conversions(), HashMap::new());
+        for (value, placeholder) in graph.placeholders() {
+            missing.insert(placeholder.name.clone(), (value, conversions.get(&value).map(|&node| node.clone())));
+        }
+        Self { stage, graph, missing, arrived: HashMap::new() }
+    }
+
+    fn receive(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
+        let (value, tensor) = match self.missing.remove(name) {
+            None => return Ok(()),
+            Some((value, None)) => (value, tensor.clone()),
+            Some((_, Some(node))) => {
+                let converted = evaluate(tensor, &|b, weight| {
+                    let settings = node.inputs[1..].iter().filter_map(|&input| self.graph.as_constant(input));
+                    let inputs: Vec<_> =
+                        [weight].into_iter().chain(settings.map(|own| b.constant(own.clone()))).collect();
+                    Ok(b.add_node(node.op.clone(), &inputs)?[0])
+                });
+                (node.output(), converted?)
+            }
+        };
+        self.arrived.insert(value, tensor);
+        Ok(())
+    }
+}
