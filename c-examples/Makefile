@@ -9,7 +9,7 @@ LIBRARY := $(abspath $(LIBDIR))/libonnxifi.so
 LINK := -L$(LIBDIR) -lonnxifi -Wl,-rpath,$(abspath $(LIBDIR))
 
 .PHONY: all demo test
-all: $(BUILD)/classify $(BUILD)/inspect $(BUILD)/serve
+all: $(BUILD)/classify $(BUILD)/inspect $(BUILD)/serve $(BUILD)/stream
 
 demo: $(BUILD)/classify
 	@$< $(LIBRARY) '$(MODEL)' '$(IMAGE)'
@@ -20,7 +20,7 @@ test: all
 $(BUILD)/classify: classify.c files.c files.h ../include/onnxifi.h | $(BUILD)
 	$(CC) $(FLAGS) $(filter %.c,$^) -o $@ -ldl
 
-$(BUILD)/inspect: inspect.c files.c files.h ../include/onnxifi.h | $(BUILD)
+$(BUILD)/inspect $(BUILD)/stream: $(BUILD)/%: %.c files.c files.h ../include/onnxifi.h | $(BUILD)
 	$(CC) $(FLAGS) $(filter %.c,$^) -o $@ $(LINK)
 
 $(BUILD)/serve: serve.cpp ../include/onnxifi.h | $(BUILD)

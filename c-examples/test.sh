@@ -35,6 +35,8 @@ expect 0 'computed probabilities: [1, 10]' inspect $model
 expect 1 'onnxInitGraph' inspect README.md
 expect 0 'batch of 4: digit 1' serve $model
 expect 0 'Conv' serve $model
+expect 0 '9: 0.100' stream $model /dev/zero digits/sample-3.pgm
+expect 1 'after "0.12.bias"' stream $model digits/sample-3.pgm digits/sample-3.pgm
 
 echo "$passed passed, $failed failed"
 [ "$failed" -eq 0 ]

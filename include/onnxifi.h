@@ -167,6 +167,25 @@ typedef struct onnxGlowTensorInfo {
   const char *description;
 } onnxGlowTensorInfo;
 
+// A host's loader of deferred weights. Its functions are called inside `onnxInitGraph`, on that call's thread, and
+// several graphs may be loading at once. Any status but success ends the loading.
+typedef struct onnxGlowWeightLoader {
+  // Goes to `open`.
+  void *context;
+  // Begins one graph's weights, and stores a cursor over them. `reader` is that graph's `deferredWeightReader`.
+  // `expected` has the name, type and shape of each weight, and stays valid until `close`.
+  onnxStatus (*open)(void *context,
+                     void *reader,
+                     uint32_t count,
+                     const struct onnxTensorDescriptorV1 *expected,
+                     void **cursor);
+  // Describes the next weight, in any order and in CPU memory, or leaves the name null after the last. What the
+  // descriptor points to must stay valid until the next call with this cursor.
+  onnxStatus (*next)(void *cursor, struct onnxTensorDescriptorV1 *weight);
+  // Called once for each successful `open`, also if the loading fails. May be null.
+  void (*close)(void *cursor);
+} onnxGlowWeightLoader;
+
 // A sum of constants of a group.
 typedef uint64_t onnxBitfield;
 
@@ -443,7 +462,7 @@ onnxStatus onnxWaitEventFor(onnxEvent event,
 // Releases an event. A run that it ends goes on; runs that it fences fail unless it has been signalled.
 ONNXIFI_PUBLIC onnxStatus onnxReleaseEvent(onnxEvent event);
 
-// Finds an extension under its name followed by `Function`. Those for options and the last error need no ID.
+// Finds an extension under its name followed by `Function`. Those for options, loaders and errors need no ID.
 ONNXIFI_PUBLIC
 onnxStatus onnxGetExtensionFunctionAddress(onnxBackendID backendID,
                                            const char *name,
@@ -451,6 +470,7 @@ onnxStatus onnxGetExtensionFunctionAddress(onnxBackendID backendID,
 
 // Loads and compiles a model, and copies all that it needs of its arguments. Weight descriptors give the values of
 // the graph inputs that they name. `auxPropertiesList` is null, or graph properties up to a 0.
+// `deferredWeightReader` goes to the loader of deferred weights, and nothing else looks at it.
 ONNXIFI_PUBLIC
 onnxStatus onnxInitGraph(onnxBackend backend,
                          const uint64_t *auxPropertiesList,
@@ -512,6 +532,10 @@ onnxStatus onnxGlowGetOutputShapes(onnxGraph graph,
                                    uint64_t *shapes,
                                    size_t *count);
 
+// Extension: the counters and gauges of a backend's HostManager, as lines of a name and a number. A two-call query,
+// whose answer may grow between the calls.
+ONNXIFI_PUBLIC onnxStatus onnxGlowGetStatistics(onnxBackend backend, char *text, size_t *size);
+
 // Extension: sets an option for the whole process, such as `glow_num_threads`. It overrides the environment.
 ONNXIFI_PUBLIC onnxStatus onnxSetOption(const char *optionName, const char *optionValue);
 
@@ -521,6 +545,14 @@ ONNXIFI_PUBLIC onnxStatus onnxGetOption(const char *optionName, char *optionValu
 
 // Extension: frees the events of a list that a run has filled, and leaves it empty. An empty list is fine.
 ONNXIFI_PUBLIC onnxStatus onnxReleaseTraceEvents(struct onnxTraceEventList *traceEvents);
+
+// Extension: makes `loader` the process's loader of deferred weights, or removes that if it is null. The table is
+// copied; its functions and context must stay valid until it is replaced and no `onnxInitGraph` uses it.
+ONNXIFI_PUBLIC onnxStatus onnxGlowRegisterWeightLoader(const struct onnxGlowWeightLoader *loader);
+
+// Extension: makes a built-in loader the process's: `"safetensors"` or `"onnx"`. The `deferredWeightReader` of
+// `onnxInitGraph` is then a path that ends with a NUL.
+ONNXIFI_PUBLIC onnxStatus onnxGlowSelectWeightLoader(const char *name);
 
 #ifdef __cplusplus
 }  // extern "C"
@@ -557,4 +589,7 @@ ONNXIFI_POINTER_TO(onnxGlowGetLastError);
 ONNXIFI_POINTER_TO(onnxGlowGetGraphInputs);
 ONNXIFI_POINTER_TO(onnxGlowGetGraphOutputs);
 ONNXIFI_POINTER_TO(onnxGlowGetOutputShapes);
+ONNXIFI_POINTER_TO(onnxGlowGetStatistics);
+ONNXIFI_POINTER_TO(onnxGlowRegisterWeightLoader);
+ONNXIFI_POINTER_TO(onnxGlowSelectWeightLoader);
 #endif

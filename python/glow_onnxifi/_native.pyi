@@ -1,10 +1,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ._source import Source
-
 import numpy as np
 from numpy.typing import NDArray
+
+from ._source import Source
 
 _Port: TypeAlias = tuple[str, list[str], str, list[int | str | None] | None]
 _Step: TypeAlias = tuple[str, str, float, float, int, str]

@@ -140,7 +140,9 @@ def implied_options(
     if not isinstance(session_options, SessionOptions):
         raise TypeError(f"expected glow_onnxifi.SessionOptions, found {type(session_options)}")
     if session_options.optimized_model_filepath:
-        raise UnsupportedError("optimized_model_filepath: only this library runs the optimized graph; see compile_model")
+        raise UnsupportedError(
+            "optimized_model_filepath: only this library runs the optimized graph; see compile_model"
+        )
     options: dict[str, str | int | float | bool] = {}
     if session_options.intra_op_num_threads:
         options["num_threads"] = session_options.intra_op_num_threads

@@ -40,7 +40,9 @@ pub(super) fn cut(nodes: &Nodes<'_>, places: &[Place], groups: &[Group], fallbac
     for group in groups {
         let results = group.nodes.iter().flat_map(|&node| &nodes.get(node).outputs);
         let outputs: Vec<ValueId> = results.copied().filter(|result| leaving.contains(result)).collect();
-        let requirements = group.nodes.iter().filter_map(|node| after_binder.remove(node)).flatten().collect();
+        // A lone partition may be run without the executor, which otherwise checks the inputs' sizes.
+        let mut requirements = if groups.len() == 1 { on_entry.clone() } else { Vec::new() };
+        requirements.extend(group.nodes.iter().filter_map(|node| after_binder.remove(node)).flatten());
         let (graph, inputs) = cutter.extract(parts.len(), &group.nodes, &outputs)?;
 
         let earlier = group.nodes.iter().flat_map(|&node| nodes.predecessors(node)).map(|node| cutter.part_of[node]);

@@ -64,6 +64,7 @@ enum Token {
     Min,
     Max,
     Broadcast,
+    Product,
 }
 
 /// An intractable size gives no tokens, which [`evaluate`] refuses.
@@ -84,6 +85,7 @@ fn spell(dim: &Dim, mut tokens: Vec<Token>) -> Vec<Token> {
                 Atom::Min(..) => Token::Min,
                 Atom::Max(..) => Token::Max,
                 Atom::Broadcast(..) => Token::Broadcast,
+                Atom::Product(..) => Token::Product,
             };
             tokens.extend([own, Token::Multiply]);
         }
@@ -105,6 +107,7 @@ fn evaluate(tokens: Vec<Token>) -> Option<Dim> {
             Token::Min => combine(|a, b| Dim::atom(Atom::Min(a, b)))?,
             Token::Max => combine(|a, b| Dim::atom(Atom::Max(a, b)))?,
             Token::Broadcast => combine(|a, b| Dim::atom(Atom::Broadcast(a, b)))?,
+            Token::Product => combine(|a, b| Dim::atom(Atom::Product(a, b)))?,
         };
         stack.push(value);
     }

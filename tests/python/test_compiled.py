@@ -1,0 +1,172 @@
+"""Models that are compiled ahead of time."""
+
+import numpy as np
+import onnx
+import pytest
+from safetensors.numpy import save_file
+
+import glow_onnxifi as glow
+import glow_onnxifi.backend
+from conformance import gap_of
+from glow_onnxifi import InferenceSession, compile_model
+from models import DIGITS, parse
+from onnx_suite import all_cases, assert_matches
+from recommenders import FOUR_DEVICES, assert_computes, dlrm, save_weights, weights_of
+
+IMAGE = {"x": np.random.default_rng(0).normal(size=(1, 16, 12, 12)).astype(np.float32)}
+TOKENS = {"x": np.random.default_rng(0).normal(size=(2, 5, 16)).astype(np.float32)}
+
+CONVOLUTIONS = """
+    block (float[1, 16, 12, 12] x) => (float[1, 16, 24, 24] y) <float[4] doubling = {1, 1, 2, 2}> {
+        [stem] a = Conv<pads = [1, 1, 1, 1]>(x, filters)
+        b = BatchNormalization(a, scale, shift, mean, variance)
+        c = Relu(b)
+        d = Conv<pads = [1, 1, 1, 1], group = 16>(c, depthwise, shift)
+        e = Conv(d, pointwise, mean)
+        y = Resize(e, , doubling)
+    }"""
+ATTENTION = """
+    block (float[n, t, 16] x) => (float[n, t, 16] y) <float quarter = {0.25}> {
+        h = LayerNormalization(x, scale, shift)
+        q = MatMul(h, query)
+        k = MatMul(h, key)
+        v = MatMul(h, value)
+        kt = Transpose<perm = [0, 2, 1]>(k)
+        scores = MatMul(q, kt)
+        scaled = Mul(scores, quarter)
+        shares = Softmax(scaled)
+        y = MatMul(shares, v)
+    }"""
+SHAPES = {"filters": (16, 16, 3, 3), "depthwise": (16, 1, 3, 3), "pointwise": (16, 16, 1, 1)}
+SHAPES |= dict.fromkeys(["scale", "shift", "mean", "variance"], (16,)) | dict.fromkeys(
+    ["query", "key", "value"], (16, 16)
+)
+
+
+def trained(text, seed):
+    random, model = np.random.default_rng(seed), parse(text)
+    used = {name for node in model.graph.node for name in node.input}
+    weights = {name: random.normal(0, 0.2, shape).astype(np.float32) for name, shape in SHAPES.items() if name in used}
+    weights |= {"variance": np.abs(weights["variance"]) + 0.5} if "variance" in used else {}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
+    return model, weights
+
+
+def operators(session, feed):
+    return [step.operator for step in session.profile(feed, 1)]
+
+
+@pytest.mark.parametrize(("text", "feed"), [(CONVOLUTIONS, IMAGE), (ATTENTION, TOKENS)], ids=["conv", "attention"])
+def test_a_file_without_weights_runs_with_two_sets_of_them(tmp_path, text, feed):
+    compile_model(trained(text, 0)[0].SerializeToString(), tmp_path / "model.onnx", weights="omitted")
+    onnx.checker.check_model(tmp_path / "model.onnx")
+    for seed in (1, 2):
+        model, weights = trained(text, seed)
+        save_file(weights, tmp_path / "weights.safetensors")
+        session = InferenceSession(tmp_path / "model.onnx", weights=tmp_path / "weights.safetensors")
+        assert_computes(session, model, feed)
+        assert operators(session, feed) == operators(InferenceSession(model.SerializeToString()), feed)
+
+
+def test_partitions_come_from_the_file(tmp_path):
+    path = tmp_path / "model.onnx"
+    options = FOUR_DEVICES | {"use_sparsenn_partitioning_scheme": True}
+    compile_model(dlrm(weights_of(0)).SerializeToString(), path, weights="omitted", **options)
+    assert path.stat().st_size < 20_000
+    metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+    assert (metadata["numPartitions"], metadata["partition_4_numLogicalDevices"]) == ("5", "4")
+    for seed, form in [(1, "index"), (2, "onnx")]:
+        session = InferenceSession(path, weights=save_weights(weights_of(seed), tmp_path, form), **FOUR_DEVICES)
+        assert session.layout()[-1].name == "NonSLSPartition_"
+        assert_computes(session, dlrm(weights_of(seed)))
+    with pytest.raises(glow.OutOfMemoryError, match="SLSPartition_"):
+        InferenceSession(path, weights=tmp_path / "source.onnx", **FOUR_DEVICES | {"num_devices": 2})
+
+
+@pytest.mark.parametrize(("weights", "files"), [("inside", 1), ("beside", 2)])
+def test_a_file_with_weights_needs_nothing_else(tmp_path, weights, files):
+    model, _ = trained(CONVOLUTIONS, 0)
+    compile_model(model.SerializeToString(), tmp_path / "model.onnx", weights=weights)
+    assert len(list(tmp_path.iterdir())) == files
+    assert_computes(InferenceSession(tmp_path / "model.onnx"), model, IMAGE)
+
+
+def test_a_value_that_is_compiled_in_cannot_change_unnoticed(tmp_path):
+    model, weights = trained(ATTENTION, 0)
+    compile_model(model.SerializeToString(), tmp_path / "model.onnx", weights="omitted")
+    save_file(weights | {"quarter": np.array(0.5, np.float32)}, tmp_path / "weights.safetensors")
+    with pytest.raises(glow.Error, match='"quarter" differs from the value that is compiled'):
+        InferenceSession(tmp_path / "model.onnx", weights=tmp_path)
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "Winograd"])
+def test_a_convolution_keeps_its_pinned_algorithm(tmp_path, algorithm):
+    model, _ = trained(CONVOLUTIONS, 0)
+    pin = {"stem": {"CPU_algorithm": algorithm}}
+    compile_model(model.SerializeToString(), tmp_path / "model.onnx", node_options=pin)
+    for session in (
+        InferenceSession(tmp_path / "model.onnx"),
+        InferenceSession(model.SerializeToString(), node_options=pin),
+    ):
+        assert f"Conv ({algorithm})" in operators(session, IMAGE)
+        assert_computes(session, model, IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steam": {"CPU_algorithm": "direct"}}, 'no node "steam"'),
+        ({"stem": {"CPU_speed": "high"}}, "expected the option CPU_algorithm"),
+        ({"stem": {"CPU_algorithm": "fft"}}, "expected direct or winograd"),
+    ],
+)
+def test_bad_node_options_leave_no_file(tmp_path, options, message):
+    with pytest.raises(glow.InvalidArgumentError, match=message):
+        compile_model(trained(CONVOLUTIONS, 0)[0].SerializeToString(), tmp_path / "model.onnx", node_options=options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_damage_is_refused_or_harmless(tmp_path):
+    compile_model(DIGITS, tmp_path / "model.onnx")
+    data, feed = (tmp_path / "model.onnx").read_bytes(), {"image": np.ones((1, 1, 8, 8), np.float32)}
+    (expected,), refused = InferenceSession(data).run(None, feed), 0
+    places = [*range(0, 1500, 7), *range(1500, len(data), 499), *range(len(data) - 700, len(data), 5)]
+    for at in places:
+        with pytest.raises((glow.InvalidModelError, glow.UnsupportedError)):
+            InferenceSession(data[:at] if at < len(data) - 700 else data[: at - 700])
+        try:
+            (found,) = InferenceSession(data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]).run(None, feed)
+            np.testing.assert_array_equal(found, expected)
+        except (glow.InvalidModelError, glow.UnsupportedError, glow.DeviceUnavailableError):
+            refused += 1
+    assert refused > 0.8 * len(places)
+
+
+def test_newer_files_and_glows_own_are_refused_by_name(tmp_path):
+    path = tmp_path / "model.onnx"
+    compile_model(DIGITS, path)
+    model = onnx.load(path)
+    next(entry for entry in model.metadata_props if entry.key == "glowOnnxifiFormat").value = "2"
+    onnx.save(model, path)
+    with pytest.raises(glow.UnsupportedError, match="model.onnx: the compiled model has format 2"):
+        InferenceSession(path)
+    with pytest.raises(glow.UnsupportedError, match="load the source model"):
+        InferenceSession(parse("glow (float[1] x) => (float[1] y) { y = Glow_Relu(x) }").SerializeToString())
+
+
+def test_the_conformance_cases_pass_from_compiled_files(tmp_path):
+    cases = [case for case in all_cases() if case.kind != "real" and not gap_of(case, "cpu")]
+    failures, built_per_input = {}, 0
+    for case in cases:
+        try:
+            compile_model(case.model.SerializeToString(), tmp_path / "model.onnx")
+            prepared = glow_onnxifi.backend.prepare(onnx.load(tmp_path / "model.onnx"))
+            results = [prepared.run(inputs) for inputs, _ in case.data_sets]
+            assert_matches(results, [outputs for _, outputs in case.data_sets], case.rtol, case.atol)
+        except (glow.Error, AssertionError) as error:
+            if "built anew" in str(error):
+                built_per_input += 1
+            else:
+                failures[case.name] = str(error)
+    assert not failures
+    assert built_per_input < len(cases) / 5
