@@ -148,7 +148,7 @@ def test_newer_files_and_glows_own_are_refused_by_name(tmp_path):
     model = onnx.load(path)
     next(entry for entry in model.metadata_props if entry.key == "glowOnnxifiFormat").value = "2"
     onnx.save(model, path)
-    with pytest.raises(glow.UnsupportedError, match="model.onnx: the compiled model has format 2"):
+    with pytest.raises(glow.UnsupportedError, match=r"model.onnx: the compiled model has format 2"):
         InferenceSession(path)
     with pytest.raises(glow.UnsupportedError, match="load the source model"):
         InferenceSession(parse("glow (float[1] x) => (float[1] y) { y = Glow_Relu(x) }").SerializeToString())

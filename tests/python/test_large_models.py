@@ -101,7 +101,7 @@ def test_bad_weights_are_named(tmp_path, change, message):
 
 def test_bad_weight_files_are_named(tmp_path):
     path = save_weights(WEIGHTS, tmp_path, "safetensors")
-    with pytest.raises(glow.InvalidArgumentError, match="12 deferred weight.* no loader or file"):
+    with pytest.raises(glow.InvalidArgumentError, match=r"12 deferred weight.* no loader or file"):
         InferenceSession(OFFLINE)
     with pytest.raises(glow.InvalidArgumentError, match="has no deferred"):
         InferenceSession(DIGITS, weights=path)
@@ -109,7 +109,7 @@ def test_bad_weight_files_are_named(tmp_path):
     with pytest.raises(glow.InvalidArgumentError, match='"top" arrived twice'):
         InferenceSession(OFFLINE, weights=tmp_path)
     path.write_bytes(path.read_bytes()[:-1])
-    with pytest.raises(glow.InvalidModelError, match="weights.safetensors: not a safetensors file"):
+    with pytest.raises(glow.InvalidModelError, match=r"weights.safetensors: not a safetensors file"):
         InferenceSession(OFFLINE, weights=path)
     (tmp_path / "index.json").write_text('{"weight_map": {"top": "../weights.safetensors"}}')
     with pytest.raises(glow.InvalidModelError, match="no file in its folder"):
