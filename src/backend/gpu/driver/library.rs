@@ -106,7 +106,8 @@ impl Problem {
     }
 }
 
-/// A library's plan for one [`Problem`]. Any number of queues may call it at once, also while they record.
+/// A library's plan for one [`Problem`]. Any number of queues may call it at once, also while they record,
+/// provided that it has run once unrecorded.
 pub trait Routine: Any + Send + Sync {
     /// The library's name, for traces.
     fn library(&self) -> &'static str;

@@ -75,7 +75,6 @@ functions! {
         cuEventDestroy_v2(event: Raw);
         cuEventRecord(event: Raw, stream: Raw);
         cuEventSynchronize(event: Raw);
-        cuEventElapsedTime(milliseconds: *mut f32, start: Raw, end: Raw);
         cuMemAlloc_v2(address: *mut Raw, bytes: usize);
         cuMemFree_v2(address: Raw);
         cuMemHostAlloc(address: *mut Raw, bytes: usize, flags: u32);

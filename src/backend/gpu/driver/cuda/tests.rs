@@ -73,7 +73,8 @@ fn check(driver: &dyn Driver, problem: &Problem, result: usize, reference: impl 
     let workspace = driver.allocate(routine.workspace_bytes()).unwrap();
     let commands = [Command::Call { routine, buffers: buffers.clone(), workspace: workspace.start() }];
     let mut queue = driver.new_queue().unwrap();
-    for recording in [Some(queue.record(&commands).unwrap().unwrap()), None] {
+    for records in [false, true] {
+        let recording = records.then(|| queue.record(&commands).unwrap().unwrap());
         for (buffer, values) in buffers.iter().zip(&operands) {
             let bytes: Vec<_> = values.iter().flat_map(encode).collect();
             queue.upload(*buffer, &[(0, &bytes)]).and_then(|()| queue.finish()).unwrap();
