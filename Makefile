@@ -15,6 +15,10 @@ ARGS =
 MODEL =
 IMAGE =
 unexport MODEL IMAGE
+SOAK_SECONDS ?= 600
+unexport SOAK_SECONDS
+VALGRIND := valgrind -q --error-exitcode=1 --fair-sched=yes --leak-check=full --show-leak-kinds=definite \
+	--errors-for-leak-kinds=definite --child-silent-after-fork=yes
 
 OUT := $(abspath $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(PROFILE)))
 PACKAGE := $(OUT)/python/glow_onnxifi
@@ -34,7 +38,7 @@ caffe2_environment := $(if $(CAFFE2_ENV),,build/venv-caffe2/installed)
 caffe2 := LD_LIBRARY_PATH=$(OUT) OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(or $(CAFFE2_ENV),build/venv-caffe2)/bin/python
 
 .PHONY: test-caffe2 bench-caffe2
-.PHONY: demo build python test test-rust test-races test-c test-python test-wheel conformance bench gpu-bundle lint
+.PHONY: demo build python test test-rust test-races test-c test-valgrind test-python test-wheel soak conformance bench gpu-bundle lint
 # The steps already use every core, and they share one target directory.
 .NOTPARALLEL:
 
@@ -53,7 +57,7 @@ python:
 	@ln -sf $(abspath $(wildcard python/glow_onnxifi/*.py*)) $(PACKAGE)
 	@ln -sf $(OUT)/libglow_onnxifi_native.so $(PACKAGE)/_native.abi3.so
 
-test: test-rust test-races test-c test-python test-caffe2
+test: test-rust test-races test-c test-valgrind test-python test-caffe2
 
 # Always in the dev profile, where debug assertions and overflow checks are on.
 # The library finds NVRTC's wheel in the test environment, and compiles the CUDA kernels with it.
@@ -68,6 +72,16 @@ test-races:
 test-c: python
 	$(MAKE) -C ffi-tests LIBDIR=$(OUT)
 	$(MAKE) -C c-examples test LIBDIR=$(OUT)
+
+# Without the GPU's driver, whose own faults would drown ours, and the tests that count threads or memory at length.
+test-valgrind: python
+	EXCEPT='gpu|soak' WRAPPER='$(VALGRIND)' $(MAKE) -C ffi-tests LIBDIR=$(OUT)
+
+# The long form of the soak tests in test-c.
+soak: python
+	$(MAKE) -C ffi-tests LIBDIR=$(OUT) $(OUT)/ffi-tests/contract
+	SOAK_SECONDS=$(SOAK_SECONDS) $(OUT)/ffi-tests/contract soak_with_many_clients_keeps_memory_and_threads_flat
+	SOAK_SHAPES=1000000 $(OUT)/ffi-tests/contract soak_with_ever_new_shapes_keeps_memory_flat
 
 test-python: python $(call environment,test)
 	$(call bin,test)/python -m pytest $(ARGS)

@@ -5,6 +5,7 @@ pub mod error;
 mod ffi;
 pub mod ir;
 pub mod kernels;
+pub mod limits;
 pub mod loader;
 pub mod onnxifi;
 pub mod opt;

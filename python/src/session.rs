@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use onnxifi::ir::Port;
+use onnxifi::limits::memory::Charge;
 use onnxifi::options::TABLE;
 use onnxifi::tensor::{Input, Output, Shape, Type, Value};
 use onnxifi::{Error, Options, Session, error};
@@ -296,8 +297,10 @@ impl Loaded {
         inputs: &[Input<'_>],
         shapes: &[Shape],
     ) -> Result<PerPort<Object<'py>>> {
-        let mut arrays = PerPort::new();
+        // NumPy's memory is not ours, but the model chose its size.
+        let (mut arrays, mut during_run) = (PerPort::new(), Charge::NONE);
         for (port, shape) in self.session.outputs().iter().zip(shapes) {
+            during_run.add(shape.iter().product::<usize>() * port.ty.dtype().size())?;
             arrays.push(NewArray::new(py, port.ty.dtype(), shape)?);
         }
         let mut outputs = PerPort::new();

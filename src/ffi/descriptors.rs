@@ -3,12 +3,10 @@
 use std::ptr;
 
 use super::pointers::{array, null_pointer, text};
+use crate::limits::MAX_RANK;
 use crate::onnxifi::abi::*;
 use crate::onnxifi::{Descriptor, Failure, Handle, HostScaling, HostTensor, Layout, Outcome, descriptor_type, failure};
 use crate::tensor::DeviceMemory;
-
-/// Far above any real tensor's, and low enough that a garbage rank is refused before its shape is read.
-const MAX_RANK: u32 = 1024;
 
 pub(super) unsafe fn descriptors<'a>(
     first: *const onnxTensorDescriptorV1,
@@ -39,7 +37,7 @@ unsafe fn descriptor<'a>(pointer: *const onnxTensorDescriptorV1) -> Outcome<Desc
         failure!(ONNXIFI_STATUS_INVALID_DATATYPE, "{name:?} has the unknown data type {}", raw.dataType)
     })?;
     let device_memory = device_memory(raw.memoryType, raw.buffer)?;
-    if raw.dimensions > MAX_RANK {
+    if raw.dimensions as usize > MAX_RANK {
         let rank = raw.dimensions;
         return Err(failure!(ONNXIFI_STATUS_INVALID_SHAPE, "{name:?} has {rank} dimensions; the limit is {MAX_RANK}"));
     }

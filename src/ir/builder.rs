@@ -7,9 +7,11 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::fold::Folding;
 use super::ops::Placeholder;
 use super::{Graph, Inference, Node, NodeId, Operator, Relation, Requirement, Source, ValueId};
 use crate::error::Result;
+use crate::limits::MAX_VALUES;
 use crate::tensor::{DType, Dim, Shape, Symbol, Tensor, TensorType, Type, element_count};
 use crate::{check, error};
 
@@ -31,6 +33,8 @@ pub struct Builder {
     origin: Arc<str>,
     /// The next free symbol, shared with the builders of regions.
     next_symbol: Rc<Cell<u32>>,
+    /// Shared with the builders of regions too.
+    pub(super) folding: Rc<Cell<Folding>>,
     /// Symbols below this were made elsewhere, so other nodes may already mention them.
     pub(super) first_own_symbol: usize,
     constants: HashMap<(DType, Shape, Content), ValueId>,
@@ -57,7 +61,12 @@ impl Builder {
 
     /// A builder for a region of this graph. The two share their symbols but not their values.
     pub fn nested(&self) -> Self {
-        Self { origin: self.origin.clone(), next_symbol: self.next_symbol.clone(), ..Self::default() }
+        Self {
+            origin: self.origin.clone(),
+            next_symbol: self.next_symbol.clone(),
+            folding: self.folding.clone(),
+            ..Self::default()
+        }
     }
 
     /// A builder for another form of `graph`, with its symbols and requirements and as yet no inputs. It adds no
@@ -65,6 +74,7 @@ impl Builder {
     pub fn replacing(graph: &Graph) -> Self {
         let mut builder =
             Self { first_own_symbol: graph.symbol_count(), requirements_are_final: true, ..Self::default() };
+        builder.folding.set(graph.folding.for_next_pass());
         builder.next_symbol.set(graph.symbol_count);
         builder.graph.input_symbols.clone_from(&graph.input_symbols);
         builder.graph.requirements.clone_from(&graph.requirements);
@@ -116,6 +126,7 @@ impl Builder {
         if let Some(&known) = self.constants.get(&key) {
             return known;
         }
+        self.folding.update(|folding| folding.with_constant(&tensor));
         let ty = TensorType::of(&tensor).into();
         let value = match tensor.pending_name() {
             None => self.new_value(ty, Source::Constant(tensor)),
@@ -153,6 +164,7 @@ impl Builder {
             }
         }
 
+        check!(self.value_count() < MAX_VALUES, UnsupportedOperator, "the graph has more than {MAX_VALUES} values")?;
         let types = self.infer(inputs, |cx| op.infer(cx))?;
         types.iter().try_for_each(check_sizes)?;
         if let Some(folded) = self.fold(&*op, inputs, &types)? {
@@ -203,6 +215,7 @@ impl Builder {
     pub fn finish(mut self, outputs: &[ValueId]) -> Graph {
         self.graph.outputs = outputs.to_vec();
         self.graph.symbol_count = self.next_symbol.get();
+        self.graph.folding = self.folding.get();
         self.graph.prune()
     }
 

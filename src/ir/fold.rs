@@ -3,6 +3,7 @@
 use super::ops::Sizes;
 use super::{Builder, Evaluation, NoRegions, Operator, ValueId};
 use crate::error::Result;
+use crate::limits::{FOLDED_BYTES, FOLDED_WORK, FOLDING_PER_WEIGHT_BYTE};
 use crate::tensor::{Bindings, DType, Dim, Tensor, TensorType, Type, Value};
 
 /// A folded result may always be this large; beyond it, only a few times the size of its inputs.
@@ -10,6 +11,41 @@ const FREE_BYTES: usize = 1 << 20;
 const MAX_GROWTH: usize = 8;
 /// Reference loops are slow, so a product or convolution beyond this is left to a backend's kernel.
 const FREE_WORK: usize = 1 << 24;
+/// A node this cheap folds even when the model's allowance is spent, since shapes and axes depend on it.
+const TRIFLE: usize = 512;
+
+/// What folding has cost one model, from its loading through all passes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Folding {
+    bytes: usize,
+    work: usize,
+    /// The size of the model's own constants, as far as it is known.
+    weight_bytes: usize,
+    /// Of all constants that the current pass has seen, folded ones too.
+    constant_bytes: usize,
+}
+
+impl Folding {
+    pub fn for_next_pass(self) -> Self {
+        Self { constant_bytes: 0, ..self }
+    }
+
+    pub fn with_constant(self, tensor: &Tensor) -> Self {
+        let constant_bytes = self.constant_bytes.saturating_add(tensor.bytes().len());
+        // What was folded earns no allowance, or each pass could multiply the last one's.
+        Self { constant_bytes, weight_bytes: self.weight_bytes.max(constant_bytes.saturating_sub(self.bytes)), ..self }
+    }
+
+    fn allows(self, bytes: usize, work: usize) -> bool {
+        let earned = self.weight_bytes.saturating_mul(FOLDING_PER_WEIGHT_BYTE);
+        let fits = |spent: usize, more, limit| spent.saturating_add(more).saturating_sub(earned) <= limit;
+        bytes.max(work) <= TRIFLE || (fits(self.bytes, bytes, FOLDED_BYTES) && fits(self.work, work, FOLDED_WORK))
+    }
+
+    fn after(self, bytes: usize, work: usize) -> Self {
+        Self { bytes: self.bytes.saturating_add(bytes), work: self.work.saturating_add(work), ..self }
+    }
+}
 
 impl Builder {
     /// The outputs of a node that need not run, if it is one.
@@ -32,17 +68,26 @@ impl Builder {
     /// A failure gives `None` too: the node may be in a branch that never runs, and otherwise the run reports it.
     fn evaluate_constants(&self, op: &dyn Operator, inputs: &[ValueId], types: &[Type]) -> Option<Vec<Tensor>> {
         let constants: Vec<&Tensor> = inputs.iter().map(|&input| self.as_constant(input)).collect::<Option<_>>()?;
-        if op.binds().is_empty() {
-            let input_bytes: usize = constants.iter().map(|tensor| tensor.bytes().len()).sum();
+        let size = |tensor: &Tensor| tensor.len() * tensor.dtype().size().max(1);
+        let input_bytes: usize = constants.iter().copied().map(size).sum();
+        let work = op.work(&self.types(inputs), &types.iter().collect::<Vec<_>>()).as_usize();
+        let (output_bytes, work) = if op.binds().is_empty() {
             let bytes = |ty: &Type| Some(ty.tensor().ok()?.count() * ty.dtype().size().max(1));
-            let output_bytes = types.iter().map(bytes).sum::<Option<Dim>>()?.as_usize()?;
-            let work = op.work(&self.types(inputs), &types.iter().collect::<Vec<_>>()).as_usize()?;
-            if output_bytes > FREE_BYTES.max(input_bytes * MAX_GROWTH) || work > FREE_WORK.max(input_bytes * MAX_GROWTH)
-            {
-                return None;
-            }
+            (types.iter().map(bytes).sum::<Option<Dim>>()?.as_usize()?, work?)
+        } else {
+            // Only the data tells.
+            (input_bytes, input_bytes)
+        };
+        let proportionate = input_bytes.saturating_mul(MAX_GROWTH);
+        if output_bytes > FREE_BYTES.max(proportionate) || work > FREE_WORK.max(proportionate) {
+            return None;
         }
-        evaluate(op, constants.into_iter().cloned().collect(), types)
+        if !self.folding.get().allows(output_bytes, work) {
+            return None;
+        }
+        let results = evaluate(op, constants.into_iter().cloned().collect(), types);
+        self.folding.update(|folding| folding.after(results.iter().flatten().map(size).sum(), work));
+        results
     }
 
     fn evaluate_sizes(&self, op: &dyn Operator, inputs: &[ValueId], types: &[Type]) -> Option<Sizes> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::annotations::Annotations;
+use super::fold::Folding;
 use super::{Operator, Requirement};
 use crate::error::Result;
 use crate::tensor::{Bindings, DType, Dim, Symbol, Tensor, TensorType, Type, Value};
@@ -65,6 +66,7 @@ pub struct Graph {
     pub(super) input_symbols: Vec<Symbol>,
     pub(super) symbol_count: u32,
     pub(super) annotations: Annotations,
+    pub(super) folding: Folding,
 }
 
 impl Graph {

@@ -37,7 +37,7 @@ impl Port {
 pub struct Signature {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
-    /// The names that the model gives its symbolic sizes.
+    /// The names that the model gives its symbolic sizes, by ascending symbol.
     pub symbol_names: Vec<(Symbol, String)>,
     pub metadata: Arc<Metadata>,
 }
@@ -57,7 +57,8 @@ pub struct Metadata {
 
 impl Signature {
     pub fn symbol_name(&self, symbol: Symbol) -> Option<&str> {
-        self.symbol_names.iter().find(|(named, _)| *named == symbol).map(|(_, name)| name.as_str())
+        let at = self.symbol_names.binary_search_by_key(&symbol, |&(named, _)| named).ok()?;
+        Some(&self.symbol_names[at].1)
     }
 
     /// Checks a run's inputs and reads the symbolic sizes from them.

@@ -6,6 +6,7 @@ mod compiled;
 pub mod layers;
 mod onnx;
 mod open;
+mod wire;
 
 pub use onnx::operators as onnx_operators;
 

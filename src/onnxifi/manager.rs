@@ -10,6 +10,7 @@ use super::handles::HandleTable;
 use super::{Backend, BackendId, Event, Failure, Graph, Handle, Outcome, device_interop, failure};
 use crate::backend::gpu::driver;
 use crate::error::ErrorKind;
+use crate::limits::memory;
 use crate::loader::Dialect;
 use crate::options::{self, DeviceKind, Entry, HostHandle, LevelFilter, Options};
 use crate::runtime::{Device, HostManager};
@@ -55,6 +56,7 @@ impl GlowOnnxifiManager {
     pub fn options(&self) -> Outcome<Options> {
         let options = Options::from_env_and(&self.settings.read().iter().collect::<Vec<_>>())?;
         options::set_log_level(options.log);
+        memory::set_ceiling(options.max_memory);
         Ok(options)
     }
 

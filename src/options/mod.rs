@@ -71,6 +71,9 @@ options! {
     num_devices: usize = 1, in 0..=1024;
     /// A YAML file that lists the devices, in place of `backend` and `num_devices`.
     load_device_configs: String = String::new();
+    /// KiB of weights, intermediate results and working memory for all models and runs in the process, on the host.
+    /// The last value other than 0 holds; before any, seven eighths of the memory that the process may use.
+    max_memory: u64 = 0;
     /// KiB of weights that each `CPU` device may hold. 0 means the machine's memory.
     cpu_memory: u64 = 0;
     /// KiB of weights that each `Interpreter` device may hold. 0 means the machine's memory.

@@ -28,7 +28,7 @@ pub(super) struct Nodes<'a> {
 
 impl<'a> Nodes<'a> {
     pub fn new(graph: &'a Graph, targets: &[Target<'_>]) -> Self {
-        let nominal = Bindings::uniform(graph.symbol_count(), NOMINAL_SIZE);
+        let nominal = Bindings::uniform(NOMINAL_SIZE);
         let mut nodes =
             Self { graph, is_copied: Vec::new(), binder_before: Vec::new(), nominal, conversions: graph.conversions() };
         let mut binder = None;

@@ -187,7 +187,7 @@ fn place_values(graph: &Graph, roots: &[ValueId], writes_in_place: &dyn Fn(NodeI
     let mut places: Vec<Place> = graph.values().map(source_place).collect();
     let (mut slots, mut owned_count) = (SlotAllocator::default(), 0);
     let mut releases = vec![Vec::new(); graph.nodes().len()];
-    let nominal = Bindings::uniform(graph.symbol_count(), NOMINAL_SIZE);
+    let nominal = Bindings::uniform(NOMINAL_SIZE);
     for (id, node) in steps() {
         for &output in &node.outputs {
             places[output.index()] = if !writes_in_place(id) {

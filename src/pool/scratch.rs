@@ -8,15 +8,34 @@ use std::cell::Cell;
 use bytemuck::Pod;
 use parking_lot::Mutex;
 
+use crate::error::Result;
+use crate::limits::memory::{self, Charge};
+
 const LINE_BYTES: usize = 64;
 const SHELF_LEN: usize = 512;
 /// Nesting depths for which a thread remembers its buffer.
 const REMEMBERED: usize = 4;
 
 #[repr(align(128))]
-struct Buffer(Mutex<Vec<u8>>);
+struct Buffer(Mutex<Space>);
 
-static SHELF: [Buffer; SHELF_LEN] = [const { Buffer(Mutex::new(Vec::new())) }; SHELF_LEN];
+struct Space {
+    bytes: Vec<u8>,
+    _charge: Charge,
+}
+
+impl Space {
+    const EMPTY: Self = Self { bytes: Vec::new(), _charge: Charge::NONE };
+
+    fn new(len: usize) -> Result<Self> {
+        let (_charge, mut bytes) = (Charge::new(len)?, Vec::new());
+        bytes.try_reserve_exact(len).map_err(|_| memory::refused(len))?;
+        bytes.resize(len, 0);
+        Ok(Self { bytes, _charge })
+    }
+}
+
+static SHELF: [Buffer; SHELF_LEN] = [const { Buffer(Mutex::new(Space::EMPTY)) }; SHELF_LEN];
 
 struct Habit {
     depth: Cell<usize>,
@@ -29,7 +48,7 @@ thread_local! {
 
 /// Lends `work` `len` elements that start on a cache line and hold arbitrary values. Calls may nest.
 ///
-/// Panics, rather than aborting the process, when the memory cannot be had.
+/// Abandons the run when the memory cannot be had.
 #[inline]
 pub fn with_scratch<T: Pod, R>(len: usize, work: impl FnOnce(&mut [T]) -> R) -> R {
     let mut loan = Loan::take();
@@ -39,14 +58,14 @@ pub fn with_scratch<T: Pod, R>(len: usize, work: impl FnOnce(&mut [T]) -> R) -> 
 /// Frees every buffer that is not in use.
 pub(super) fn release_idle() {
     for mut buffer in SHELF.iter().filter_map(|buffer| buffer.0.try_lock()) {
-        *buffer = Vec::new();
+        *buffer = Space::EMPTY;
     }
 }
 
 struct Loan {
-    shelved: Option<parking_lot::MutexGuard<'static, Vec<u8>>>,
+    shelved: Option<parking_lot::MutexGuard<'static, Space>>,
     /// Serves when the whole shelf is lent out.
-    spare: Vec<u8>,
+    spare: Space,
 }
 
 impl Loan {
@@ -59,19 +78,18 @@ impl Loan {
                 Some(buffer)
             })
         });
-        Self { shelved, spare: Vec::new() }
+        Self { shelved, spare: Space::EMPTY }
     }
 
     fn bytes(&mut self, len: usize) -> &mut [u8] {
-        let buffer = self.shelved.as_deref_mut().unwrap_or(&mut self.spare);
-        let needed = len.saturating_add(LINE_BYTES);
-        if buffer.len() < needed {
+        let space = self.shelved.as_deref_mut().unwrap_or(&mut self.spare);
+        let (needed, held) = (len.saturating_add(LINE_BYTES), space.bytes.len());
+        if held < needed {
+            *space = Space::EMPTY;
             // Some slack spares a decoder, whose needs grow with every token, a new buffer each time.
-            let needed = needed.max(buffer.len() + buffer.len() / 4);
-            *buffer = Vec::new();
-            assert!(buffer.try_reserve_exact(needed).is_ok(), "out of memory for {len} bytes of scratch space");
-            buffer.resize(needed, 0);
+            *space = Space::new(needed.max(held + held / 4)).unwrap_or_else(|error| memory::abandon_run(error));
         }
+        let buffer = &mut space.bytes;
         let start = buffer.as_ptr().addr().wrapping_neg() % LINE_BYTES;
         &mut buffer[start..start + len]
     }

@@ -8,6 +8,7 @@ use super::statistics::Statistics;
 use super::trace::Recorder;
 use super::{Device, ModelSource, Network};
 use crate::error::Result;
+use crate::limits::memory;
 use crate::loader::{Hints, Model};
 use crate::options::Options;
 use crate::pool::Lease;
@@ -28,6 +29,7 @@ pub struct HostManager {
 impl HostManager {
     /// Opens the devices that `options` ask for. No thread starts before there is work for it.
     pub fn new(options: &Options) -> Result<Arc<Self>> {
+        memory::set_ceiling(options.max_memory);
         let devices = Device::discover(options)?;
         let pool = Lease::new(options.num_threads);
         let mut options = Options { backend: devices[0].kind(), ..options.clone() };

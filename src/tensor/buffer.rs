@@ -3,13 +3,15 @@
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
-use crate::error;
 use crate::error::Result;
+use crate::limits::memory::{self, Charge};
 
 const LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 /// From this size on, memory comes straight from the kernel: already zeroed, and returned when dropped.
 const MAPPED_FROM: usize = 256 << 10;
+/// What a tensor takes besides its elements, which decides when a loop keeps millions of scalars.
+const OVERHEAD: usize = 256;
 
 /// Zero-initialized bytes that start on a cache line. Large buffers ask for huge pages.
 #[derive(Default)]
@@ -18,6 +20,7 @@ pub struct Buffer {
     /// Bytes skipped to reach the alignment.
     start: usize,
     len: usize,
+    _charge: Charge,
 }
 
 #[derive(Default)]
@@ -35,15 +38,21 @@ struct Nothing([u8; 0]);
 impl Buffer {
     /// Allocates `len` zero bytes.
     pub fn zeroed(len: usize) -> Result<Self> {
-        let refused = || error!(NoSystemMemory, "cannot allocate {len} bytes");
+        let refused = || memory::refused(len);
         if len == 0 {
             return Ok(Self::default());
         }
+        let _charge = Charge::new(len.saturating_add(OVERHEAD))?;
         if len < MAPPED_FROM {
             let mut heap = Vec::new();
             heap.try_reserve_exact(len + LINE).map_err(|_| refused())?;
             heap.resize(len + LINE, 0);
-            return Ok(Self { start: heap.as_ptr().addr().wrapping_neg() % LINE, len, memory: Memory::Heap(heap) });
+            return Ok(Self {
+                start: heap.as_ptr().addr().wrapping_neg() % LINE,
+                len,
+                memory: Memory::Heap(heap),
+                _charge,
+            });
         }
         let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { LINE };
         let map = MmapMut::map_anon(len.checked_add(alignment).ok_or_else(refused)?).map_err(|_| refused())?;
@@ -54,7 +63,7 @@ impl Buffer {
             // Advice may be refused, and the memory works either way.
             let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE);
         }
-        Ok(Self { start, len, memory: Memory::Mapped(map) })
+        Ok(Self { start, len, memory: Memory::Mapped(map), _charge })
     }
 
     /// Allocates `count` zero elements of `T`.
@@ -106,6 +115,12 @@ impl Buffer {
     #[inline]
     pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(self.bytes_mut())
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes()
     }
 }
 

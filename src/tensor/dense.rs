@@ -11,8 +11,10 @@ use super::element::require_numeric;
 use super::mapping;
 use super::{
     Buffer, DType, Element, FileRange, Number, Numbers, Overflow, Shape, TensorView, TensorViewMut, element_count,
+    try_collect,
 };
 use crate::error::Result;
+use crate::limits::memory::{self, Charge};
 use crate::{check, error, pool};
 
 /// A dense, row-major, immutable array. Clones share their elements.
@@ -34,7 +36,10 @@ enum Storage {
     },
     /// The name of a weight that has yet to arrive.
     Pending(String),
-    Strings(Vec<String>),
+    Strings {
+        strings: Vec<String>,
+        _charge: Charge,
+    },
 }
 
 impl Tensor {
@@ -51,9 +56,7 @@ impl Tensor {
         if dtype != DType::String {
             return Self::build(dtype, shape, |_| Ok(()));
         }
-        let mut strings = reserve_strings(shape)?;
-        strings.resize(element_count(shape)?, String::new());
-        Self::from_strings(shape, strings)
+        Self::from_string_fn(shape, &mut |_| Ok(String::new()))
     }
 
     pub fn from_buffer(dtype: DType, shape: &[usize], buffer: Buffer) -> Result<Self> {
@@ -99,7 +102,17 @@ impl Tensor {
     pub fn from_strings(shape: &[usize], strings: Vec<String>) -> Result<Self> {
         let (expected, found) = (element_count(shape)?, strings.len());
         check!(expected == found, MismatchingShape, "shape {shape:?} holds {expected} strings, found {found}")?;
-        Ok(Self { dtype: DType::String, shape: shape.into(), storage: Arc::new(Storage::Strings(strings)) })
+        let _charge = Charge::new(strings.iter().map(|text| size_of::<String>() + heap_bytes(text)).sum())?;
+        Ok(Self { dtype: DType::String, shape: shape.into(), storage: Arc::new(Storage::Strings { strings, _charge }) })
+    }
+
+    /// Computes each string from its flat index, and stops as soon as they take too much memory.
+    pub fn from_string_fn(shape: &[usize], element: &mut dyn FnMut(usize) -> Result<String>) -> Result<Self> {
+        let mut so_far = Charge::NONE;
+        let counted = |index| element(index).and_then(|text| so_far.add(heap_bytes(&text)).map(|()| text));
+        let strings = try_collect((0..element_count(shape)?).map(counted))?;
+        drop(so_far);
+        Self::from_strings(shape, strings)
     }
 
     /// Computes each element from its flat index. Floats round to nearest and integers wrap.
@@ -141,12 +154,11 @@ impl Tensor {
         locate: &mut dyn FnMut(usize) -> Result<(usize, usize)>,
     ) -> Result<Self> {
         if dtype == DType::String {
-            let mut strings = reserve_strings(shape)?;
-            for index in 0..element_count(shape)? {
+            return Self::from_string_fn(shape, &mut |index| {
                 let (source, at) = locate(index)?;
-                strings.push(sources[source].strings()?[at].clone());
-            }
-            return Self::from_strings(shape, strings);
+                let text = &sources[source].strings()?[at];
+                memory::check_room(text.len(), 1).map(|()| text.clone())
+            });
         }
         let sources: Vec<&[u8]> = sources.iter().map(|source| source.bytes()).collect();
         Self::build(dtype, shape, |mut view| {
@@ -180,7 +192,7 @@ impl Tensor {
         match &*self.storage {
             Storage::Owned(buffer) => buffer.bytes(),
             Storage::Borrowed { bytes, .. } => bytes,
-            Storage::Strings(_) | Storage::Pending(_) => &[],
+            Storage::Strings { .. } | Storage::Pending(_) => &[],
         }
     }
 
@@ -208,7 +220,7 @@ impl Tensor {
 
     pub fn strings(&self) -> Result<&[String]> {
         match &*self.storage {
-            Storage::Strings(strings) => Ok(strings),
+            Storage::Strings { strings, .. } => Ok(strings),
             _ => Err(error!(MismatchingDataType, "expected strings, found {}", self.dtype)),
         }
     }
@@ -229,8 +241,8 @@ impl Tensor {
     }
 
     fn widened<T>(&self, widen: fn(Number) -> T) -> Result<Vec<T>> {
-        let mut wide = Vec::new();
-        wide.try_reserve_exact(self.len()).map_err(|_| error!(NoSystemMemory, "cannot widen {self:?}"))?;
+        memory::check_room(self.len(), size_of::<T>())?;
+        let mut wide = Vec::with_capacity(self.len());
         wide.extend(self.numbers()?.iter().map(widen));
         Ok(wide)
     }
@@ -288,11 +300,9 @@ impl Tensor {
     }
 }
 
-fn reserve_strings(shape: &[usize]) -> Result<Vec<String>> {
-    let mut strings = Vec::new();
-    let reserved = strings.try_reserve_exact(element_count(shape)?);
-    reserved.map_err(|_| error!(NoSystemMemory, "cannot allocate strings of shape {shape:?}"))?;
-    Ok(strings)
+/// With the allocator's header and rounding.
+fn heap_bytes(text: &str) -> usize {
+    if text.is_empty() { 0 } else { text.len() + 32 }
 }
 
 /// Bit for bit, so a NaN equals itself.
@@ -307,7 +317,9 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 8;
         let shown: Vec<String> = match (&*self.storage, self.numbers()) {
-            (Storage::Strings(strings), _) => strings.iter().take(SHOWN).map(|text| format!("{text:?}")).collect(),
+            (Storage::Strings { strings, .. }, _) => {
+                strings.iter().take(SHOWN).map(|text| format!("{text:?}")).collect()
+            }
             (_, Ok(numbers)) => (numbers.iter().take(SHOWN))
                 .map(|number| match number {
                     Number::Float(value) => format!("{value:?}"),

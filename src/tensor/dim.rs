@@ -455,7 +455,7 @@ mod tests {
     #[test]
     fn a_product_of_many_sums_keeps_its_value() {
         let product: Dim = (0..12).map(|index| size(index) + size(index + 12) - 1).product();
-        assert_eq!(product.evaluate(&Bindings::uniform(24, 2)), Some(3i64.pow(12)));
+        assert_eq!(product.evaluate(&Bindings::uniform(2)), Some(3i64.pow(12)));
     }
 
     proptest! {

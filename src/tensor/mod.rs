@@ -33,6 +33,7 @@ pub use view::{TensorView, TensorViewMut};
 
 use crate::error;
 use crate::error::Result;
+use crate::limits::memory;
 
 /// The sizes of a tensor's axes.
 pub type Shape = smallvec::SmallVec<[usize; 6]>;
@@ -60,9 +61,13 @@ pub fn strides(shape: &[usize]) -> Shape {
 pub fn try_collect<T>(items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
     let mut all = Vec::new();
     let refused = |_| error!(NoSystemMemory, "cannot allocate a list of that many elements");
+    memory::check_room(items.size_hint().0, size_of::<T>())?;
     all.try_reserve(items.size_hint().0).map_err(refused)?;
     for item in items {
-        all.try_reserve(1).map_err(refused)?;
+        if all.len() == all.capacity() {
+            memory::check_room(all.len() * 2, size_of::<T>())?;
+            all.try_reserve(1).map_err(refused)?;
+        }
         all.push(item?);
     }
     Ok(all)

@@ -50,30 +50,34 @@ impl fmt::Debug for Symbol {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Bindings {
     values: smallvec::SmallVec<[Option<i64>; 4]>,
+    /// The value of every symbol beyond `values`.
+    others: Option<i64>,
 }
 
 impl Bindings {
-    /// Every one of `symbols` bound to `value`, for estimates before any run.
-    pub fn uniform(symbols: usize, value: i64) -> Self {
-        Self { values: smallvec::smallvec![Some(value); symbols] }
+    /// Every symbol bound to `value`, for estimates before any run.
+    pub fn uniform(value: i64) -> Self {
+        Self { others: Some(value), ..Self::default() }
     }
 
     pub fn get(&self, symbol: Symbol) -> Option<i64> {
-        self.values.get(symbol.index()).copied().flatten()
+        self.values.get(symbol.index()).copied().unwrap_or(self.others)
     }
 
     /// Sets a symbol, also one that is set already: the symbols of a loop's body change with each iteration.
     pub fn bind(&mut self, symbol: Symbol, value: i64) {
         if self.values.len() <= symbol.index() {
-            self.values.resize(symbol.index() + 1, None);
+            self.values.resize(symbol.index() + 1, self.others);
         }
         self.values[symbol.index()] = Some(value);
     }
 
     /// Sets those of `symbols` that stand alone among `dims` to the sizes at the same places in `shape`.
     pub fn bind_shape(&mut self, symbols: &[Symbol], dims: &[Dim], shape: &[usize]) {
+        // Long lists ascend as a rule, and searching them from the start for each input would take quadratic time.
+        let is_listed = |symbol: &Symbol| symbols.binary_search(symbol).is_ok() || symbols.contains(symbol);
         for (dim, &size) in dims.iter().zip(shape) {
-            if let Some(symbol) = dim.as_symbol().filter(|symbol| symbols.contains(symbol)) {
+            if let Some(symbol) = dim.as_symbol().filter(is_listed) {
                 self.bind(symbol, size as i64);
             }
         }

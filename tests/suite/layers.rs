@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 const LAYERS: &[&[&str]] = &[
-    &["error", "check", "tensor", "simd", "pool", "options"],
+    &["error", "check", "limits", "tensor", "simd", "pool", "options"],
     &["ir", "kernels"],
     &["loader", "opt", "plan"],
     &["backend"],

@@ -101,7 +101,7 @@ impl<'a> Site<'a> {
 
     /// A size for choosing an algorithm: exact if it is fixed, else a guess.
     pub fn nominal(&self, dim: &Dim) -> usize {
-        Bindings::uniform(self.graph.symbol_count(), NOMINAL_SIZE).size(dim).unwrap_or(0)
+        Bindings::uniform(NOMINAL_SIZE).size(dim).unwrap_or(0)
     }
 
     pub fn constant(&self, input: usize) -> Option<&'a Tensor> {

@@ -9,7 +9,7 @@ use super::kernel::{Call, Kernel};
 use super::program::{Action, Lending, Method, Program};
 use super::workspace::{Slot, Workspace};
 use crate::backend::OperatorTime;
-use crate::error::{Context, Result};
+use crate::error::{Context, ErrorKind, Result};
 use crate::ir::ops::If;
 use crate::ir::{Evaluation, RunRegions};
 use crate::plan::{Operand, Place, Step};
@@ -27,6 +27,10 @@ impl Program {
         let idle = self.workspaces.lock().pop();
         let mut workspace = idle.unwrap_or_else(|| Workspace::new(&self.plan));
         let result = Run { program: self, workspace: &mut workspace, inputs, outputs }.all_steps(bindings, trace);
+        // What a refused run took would starve the others.
+        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoSystemMemory) {
+            return result;
+        }
         workspace.clear();
         self.workspaces.lock().push(workspace);
         result

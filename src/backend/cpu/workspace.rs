@@ -25,7 +25,8 @@ impl Slot {
         // Large buffers start on a page, and a kernel's input and output would then fight over the same cache sets.
         let start = index * 7 % 32 * 128;
         *self = Self::default();
-        *self = Self { buffer: Buffer::zeroed(start + bytes + headroom)?, start };
+        let buffer = Buffer::zeroed(start + bytes + headroom).or_else(|_| Buffer::zeroed(start + bytes))?;
+        *self = Self { buffer, start };
         Ok(())
     }
 

@@ -54,17 +54,17 @@ pub(super) fn choices<'a>(
     })
 }
 
-/// The positions of the recipes that are worth compiling for a node whose sizes mention `symbols` symbols or none.
-pub(super) fn worth_keeping(device: &Device, recipes: &[Recipe], symbols: Option<usize>) -> BTreeSet<usize> {
-    match (device.choice, symbols) {
+/// The positions of the recipes that are worth compiling for a node.
+pub(super) fn worth_keeping(device: &Device, recipes: &[Recipe], is_symbolic: bool) -> BTreeSet<usize> {
+    match (device.choice, is_symbolic) {
         (KernelChoice::Measured, _) => (0..recipes.len()).collect(),
-        (_, None) => {
+        (_, false) => {
             choices(device, recipes.iter(), &Bindings::default()).take(1).map(|choice| choice.recipe).collect()
         }
         // A library may refuse a run's sizes, so the best generated kernel stays beside it.
-        (_, Some(symbols)) => (TYPICAL_SIZES.iter())
+        (_, true) => (TYPICAL_SIZES.iter())
             .flat_map(|&size| {
-                let mut order = ranked(device, recipes.iter(), &Bindings::uniform(symbols, size));
+                let mut order = ranked(device, recipes.iter(), &Bindings::uniform(size));
                 order.truncate(order.iter().take_while(|(_, recipe)| problem_of(recipe).is_some()).count() + 1);
                 order.into_iter().map(|(at, _)| at)
             })

@@ -100,7 +100,7 @@ fn useful_recipes(graph: &Graph, node: &Node, device: &Device) -> Result<Vec<Rec
         .chain(&node.outputs)
         .flat_map(|&value| graph.dims(value))
         .all(|dim| dim.as_fixed().is_some());
-    let kept = worth_keeping(device, &recipes, (!has_fixed_sizes).then(|| graph.symbol_count()));
+    let kept = worth_keeping(device, &recipes, !has_fixed_sizes);
     Ok(recipes.into_iter().enumerate().filter(|(index, _)| kept.contains(index)).map(|(_, recipe)| recipe).collect())
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::wrap_index;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, Relation, ValueId};
+use crate::limits::memory;
 use crate::tensor::{DType, Dim, Number, Tensor, TensorType, Type, Value};
 use crate::{check, error};
 
@@ -167,6 +168,7 @@ impl Lookup {
             _ => elements.float(row * columns + column),
         };
         let bags = self.bags.ranges(at.bags.map(|bags| cx.tensor(bags)).transpose()?, indices.shape())?;
+        memory::check_room(bags.len().saturating_mul(self.format.width(columns)).max(indices.len()), 32)?;
         let (indices, mut sums) = (indices.ints()?, Vec::new());
         for bag in bags {
             let members = bag.clone().map(|position| {
@@ -233,7 +235,9 @@ impl Bags {
 
     /// The positions of each bag's members, for reference code.
     pub(super) fn ranges(self, given: Option<&Tensor>, index_shape: &[usize]) -> Result<Vec<Range<usize>>> {
-        let mut bounds = vec![0; given.map_or(index_shape[0], Tensor::len) + 1];
+        let bags = given.map_or(index_shape[0], Tensor::len);
+        memory::check_room(bags, 3 * size_of::<usize>())?;
+        let mut bounds = vec![0; bags + 1];
         let given = given.map(Tensor::ints).transpose()?.unwrap_or_default();
         self.bounds(given.into_iter(), index_shape.iter().product(), &mut bounds)?;
         Ok(bounds.windows(2).map(|pair| pair[0]..pair[1]).collect())

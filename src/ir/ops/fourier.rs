@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, Relation};
+use crate::limits::memory;
 use crate::tensor::{DType, Dim, Element, Tensor, Type, Value};
 use crate::{check, pool};
 
@@ -30,6 +31,8 @@ impl Fourier {
         let (input, axis) = (x.as_slice::<T>()?, shape.len() - 2);
         let (length, parts, bins) = (x.shape()[axis], x.shape()[axis + 1], shape[axis]);
         let direction = if self.inverse { FftDirection::Inverse } else { FftDirection::Forward };
+        // A prime length takes tables and scratch of up to four times its own.
+        memory::check_room(length * (12 + 9 * pool::threads()), size_of::<Complex64>())?;
         let plan = FftPlannerScalar::<f64>::new().plan_fft(length, direction);
         Tensor::build(T::DTYPE, shape, |mut view| {
             pool::for_each_rows(view.as_mut_slice::<[T; 2]>(), bins, POINTS_PER_TASK.div_ceil(length), |lines, out| {

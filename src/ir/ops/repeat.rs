@@ -10,6 +10,7 @@ use super::{If, SequenceInsert};
 use crate::error::{Context, Result};
 use crate::ir::scope::LocalSymbols;
 use crate::ir::{Builder, Closure, Evaluation, Graph, Inference, Operator, Region, Scope, ValueId};
+use crate::limits::memory::Charge;
 use crate::tensor::{DType, Dim, Shape, Symbol, Tensor, TensorType, Type, Value};
 use crate::{check, error};
 
@@ -39,13 +40,15 @@ impl Operator for Loop {
         let (trips, mut goes_on) = (cx.tensor(0)?.ints()?[0], is_true(&cx.inputs[1])?);
         let mut arguments = cx.inputs[1..].to_vec();
         let mut stacks = vec![Vec::<Tensor>::new(); self.results.len() - self.carried];
-        let mut iteration = 0;
+        let (mut iteration, mut kept) = (0, Charge::NONE);
         while goes_on && iteration < trips {
             arguments[0] = Tensor::from_slice(&[], &[iteration])?.into();
             let results = cx.run_region(0, &arguments).within(|| format!("iteration {iteration}"))?;
             goes_on = is_true(&results[0])?;
             arguments[1..=self.carried].clone_from_slice(&results[1..=self.carried]);
             for (stack, result) in stacks.iter_mut().zip(&results[1 + self.carried..]) {
+                // Also a tensor that is empty or shared takes room in the lists that stack it.
+                kept.add(6 * size_of::<Tensor>())?;
                 stack.try_reserve(1).map_err(|_| error!(NoSystemMemory, "cannot keep {iteration} iterations"))?;
                 stack.push(result.tensor()?.clone());
             }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, Relation, ravel, unravel};
+use crate::limits::memory;
 use crate::tensor::{Dim, Number, Shape, Tensor, Type, Value, try_collect};
 
 /// Which neighbour the nearest filter takes.
@@ -110,7 +111,7 @@ impl Resize {
             return vec![(nearest.clamp(0.0, last) as usize, 1.0)];
         }
 
-        let squeeze = if self.antialias { scale.clamp(0.5 / size as f64, 1.0) } else { 1.0 };
+        let squeeze = self.squeeze(scale, size);
         let reach = self.filter.radius() / squeeze;
         let center = center.clamp(-reach - 1.0, last + reach + 1.0);
         let mut taps: Vec<(usize, f64)> = ((center - reach).ceil() as i64..=(center + reach).floor() as i64)
@@ -122,6 +123,18 @@ impl Resize {
         let total: f64 = taps.iter().map(|(_, weight)| weight).sum();
         taps.iter_mut().for_each(|(_, weight)| *weight /= total);
         if taps.is_empty() { vec![(center.clamp(0.0, last) as usize, 1.0)] } else { taps }
+    }
+
+    /// Fails unless there is memory for the [`Self::taps`] of all `len` positions.
+    pub fn check_room_for_taps(&self, axis: &ResizedAxis, size: usize, len: usize) -> Result<()> {
+        let squeeze = self.squeeze(axis.scale.unwrap_or(len as f64 / size as f64), size);
+        let taps = (2.0 * self.filter.radius() / squeeze) as usize;
+        memory::check_room(len.saturating_mul(taps.saturating_add(2)), 2 * size_of::<(usize, f64)>())
+    }
+
+    /// By how much the filter narrows in the input's terms.
+    fn squeeze(&self, scale: f64, size: usize) -> f64 {
+        if self.antialias { scale.clamp(0.5 / size.max(1) as f64, 1.0) } else { 1.0 }
     }
 
     /// The value of positions that have no taps.
@@ -176,9 +189,12 @@ impl Operator for Resize {
         }
         let table = |axis: &ResizedAxis| {
             let (size, len) = (x.shape()[axis.axis], shape[axis.axis]);
+            self.check_room_for_taps(axis, size, len)?;
             try_collect((0..len).map(|at| Ok(self.taps(axis, size, len, at))))
         };
         let tables = self.axes.iter().map(table).collect::<Result<Vec<_>>>()?;
+        let widest = tables.iter().map(|table| table.iter().map(Vec::len).max().unwrap_or(0).max(1));
+        memory::check_room(widest.fold(1, usize::saturating_mul), 4 * (size_of::<Shape>() + 8 * shape.len()))?;
         // The taps of all axes together, as flat indices and weights.
         let neighbours = |index: usize| {
             let mut all: Vec<(Shape, f64)> = vec![(unravel(index, &shape), 1.0)];

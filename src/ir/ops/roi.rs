@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, unravel};
+use crate::limits::memory;
+use crate::pool;
 use crate::tensor::{Dim, Number, Type, Value};
 use crate::{check, error};
 
@@ -46,6 +48,16 @@ pub struct BinTaps {
 impl RoiPool {
     /// The most samples along one axis of a bin that a model may ask for.
     const MAX_SAMPLES: usize = 1024;
+
+    /// Fails unless each thread has memory for the [`Self::taps`] of all bins of a region.
+    pub fn check_room_for_taps(&self, height: usize, width: usize) -> Result<()> {
+        let per_bin = match self.method {
+            RoiMethod::Align { samples, .. } => 2 * samples + 8,
+            _ => 8,
+        };
+        let taps = self.bins[0].saturating_add(self.bins[1]).saturating_mul(per_bin).saturating_add(height + width);
+        memory::check_room(taps, 2 * size_of::<(usize, f64)>() * pool::threads())
+    }
 
     /// The taps of one bin of the region from `start` to `end` along spatial `axis`, which has `size` pixels.
     pub fn taps(&self, axis: usize, bin: usize, (start, end): (f64, f64), size: usize) -> BinTaps {

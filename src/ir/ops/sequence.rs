@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Sizes, wrap_index};
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Graph, Inference, Operator, Relation, ValueId};
+use crate::limits::memory;
 use crate::tensor::{DType, Dim, Dims, Number, Shape, Symbol, Tensor, Type, Value};
 use crate::{check, error};
 
@@ -176,11 +177,9 @@ pub(super) fn join_tensors(parts: &[Tensor], axis: usize) -> Result<Tensor> {
     let outer: usize = shape[..axis].iter().product();
     let runs = (0..outer).flat_map(|row| parts.iter().map(move |part| (part, row, part.len() / outer)));
     if first.dtype() == DType::String {
-        let mut strings = Vec::new();
-        for (part, row, len) in runs {
-            strings.extend_from_slice(&part.strings()?[row * len..][..len]);
-        }
-        return Tensor::from_strings(&shape, strings);
+        let mut strings =
+            runs.flat_map(|(part, row, len)| part.strings().map(|all| &all[row * len..][..len])).flatten();
+        return Tensor::from_string_fn(&shape, &mut |_| Ok(strings.next().cloned().unwrap_or_default()));
     }
     Tensor::build(first.dtype(), &shape, |mut view| {
         let mut rest = view.bytes_mut();
@@ -232,8 +231,9 @@ impl Operator for SequenceSplit {
         const MAX_PIECES: usize = 1 << 24;
         let x = cx.tensor(0)?;
         let (size, inner) = (x.shape()[self.axis], x.shape()[self.axis + 1..].iter().product::<usize>());
-        let (mut pieces, mut start) = (Vec::new(), 0);
-        for len in Self::lengths(cx.tensor(1)?, size, MAX_PIECES)? {
+        let (lengths, mut pieces, mut start) = (Self::lengths(cx.tensor(1)?, size, MAX_PIECES)?, Vec::new(), 0);
+        memory::check_room(lengths.len(), 4 * size_of::<Tensor>())?;
+        for len in lengths {
             let mut shape = Shape::from(x.shape());
             shape[self.axis] = len;
             if self.drops_axis {

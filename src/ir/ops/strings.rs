@@ -9,14 +9,12 @@ use super::table::Table;
 use crate::error;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, ravel, unravel};
+use crate::limits::memory;
 use crate::tensor::{DType, Dim, Number, Shape, Symbol, Tensor, Type, Value};
 
 /// Makes a single output of strings, element by element from its flat index.
-fn compute_strings(shape: &[usize], element: impl FnMut(usize) -> String) -> Result<Tensor> {
-    let (count, mut strings) = (crate::tensor::element_count(shape)?, Vec::new());
-    strings.try_reserve_exact(count).map_err(|_| error!(NoSystemMemory, "cannot allocate {count} strings"))?;
-    strings.extend((0..count).map(element));
-    Tensor::from_strings(shape, strings)
+fn compute_strings(shape: &[usize], mut element: impl FnMut(usize) -> String) -> Result<Tensor> {
+    Tensor::from_string_fn(shape, &mut |index| Ok(element(index)))
 }
 
 /// A regular expression, which compiled files store as its text.
@@ -180,6 +178,8 @@ impl Operator for StringSplit {
 
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
         let x = cx.tensor(0)?;
+        // Each byte may become a piece, in a list that doubles as it grows.
+        memory::check_room(x.strings()?.iter().map(|text| text.len() + 2).sum(), 2 * size_of::<&str>())?;
         let mut rows: Vec<Vec<&str>> = x.strings()?.iter().map(|text| self.splitter.split(text)).collect();
         rows.iter_mut().for_each(|row| row.retain(|piece| piece.chars().count() >= self.shortest));
         let width = rows.iter().map(Vec::len).max().unwrap_or(0);

@@ -12,6 +12,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
 use crate::error::Result;
+use crate::limits::memory::Charge;
 use crate::pool;
 use crate::simd::CACHE_LINE;
 use crate::tensor::Buffer;
@@ -63,7 +64,7 @@ pub struct Storage(Memory);
 #[derive(Debug)]
 enum Memory {
     Own(Buffer),
-    Shared { region: Arc<Region>, start: usize, len: usize },
+    Shared { region: Arc<Region>, start: usize, len: usize, _charge: Charge },
 }
 
 impl Storage {
@@ -86,12 +87,13 @@ impl Storage {
                 None => return Self::transient(len),
             },
         };
+        let _charge = Charge::new(bytes)?;
         for users in &region.users[pages(start, len)] {
             users.fetch_add(1, Ordering::Relaxed);
         }
         *open = (Arc::downgrade(&region), start + bytes.next_multiple_of(CACHE_LINE));
         drop(open);
-        let mut storage = Self(Memory::Shared { region, start, len });
+        let mut storage = Self(Memory::Shared { region, start, len, _charge });
         touch_new_pages(storage.values_mut());
         Ok(storage)
     }
@@ -101,7 +103,7 @@ impl Storage {
         match &self.0 {
             Memory::Own(buffer) => buffer.as_slice(),
             // SAFETY: this part of the region is mapped, aligned and ours alone.
-            Memory::Shared { region, start, len } => unsafe {
+            Memory::Shared { region, start, len, .. } => unsafe {
                 std::slice::from_raw_parts(region.address(*start), *len)
             },
         }
@@ -111,7 +113,7 @@ impl Storage {
         match &mut self.0 {
             Memory::Own(buffer) => buffer.as_mut_slice(),
             // SAFETY: as in `values`.
-            Memory::Shared { region, start, len } => unsafe {
+            Memory::Shared { region, start, len, .. } => unsafe {
                 std::slice::from_raw_parts_mut(region.address(*start), *len)
             },
         }
@@ -130,7 +132,7 @@ fn touch_new_pages(values: &mut [f32]) {
 impl Drop for Storage {
     /// Returns the pages that fall empty, since another model may keep the region alive.
     fn drop(&mut self) {
-        let Memory::Shared { region, start, len } = &self.0 else { return };
+        let Memory::Shared { region, start, len, .. } = &self.0 else { return };
         let _open = OPEN_REGION.lock();
         for page in pages(*start, *len) {
             if region.users[page].fetch_sub(1, Ordering::Relaxed) == 1 {

@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::MAX_RANK;
 use super::proto::tensor_bound_shape::DimType;
 use super::proto::tensor_proto::DataType;
 use super::proto::{NetDef, QTensorProto, TensorProto};
 use crate::error::{Context, Result};
 use crate::ir::Quantization;
+use crate::limits::MAX_RANK;
 use crate::tensor::{DType, Shape, element_count};
 use crate::{check, error};
 

@@ -1,24 +1,31 @@
 //! Reads a `NetDef` in protobuf's binary or text format.
 
 use bytes::Bytes;
-use once_cell::sync::Lazy;
-use prost::Message;
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
+use prost_reflect::DynamicMessage;
 
-use super::proto::NetDef;
+use super::proto::{self, NetDef};
 use crate::error::Result;
+use crate::limits::{MAX_DEPTH, memory};
+use crate::loader::wire::{self, Format};
 use crate::{check, error};
 
-/// The text parser recurses without a limit of its own.
-const MAX_TEXT_DEPTH: usize = 32;
-
-static SCHEMA: Lazy<Option<MessageDescriptor>> = Lazy::new(|| {
-    let schemas = DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..]);
-    schemas.ok()?.get_message_by_name("caffe2.NetDef")
-});
+const FORMAT: Format = Format {
+    title: "a Caffe2 net",
+    message: "caffe2.NetDef",
+    sizes: &[
+        ("NetDef", size_of::<proto::NetDef>()),
+        ("OperatorDef", size_of::<proto::OperatorDef>()),
+        ("Argument", size_of::<proto::Argument>()),
+        ("TensorProto", size_of::<proto::TensorProto>()),
+        ("QTensorProto", size_of::<proto::QTensorProto>()),
+    ],
+};
+/// What the text parser may need for each value, and for each message.
+const BYTES_PER_VALUE: usize = 256;
+const BYTES_PER_MESSAGE: usize = 4096;
 
 pub fn binary(bytes: Bytes) -> Result<NetDef> {
-    NetDef::decode(bytes).map_err(|cause| error!(InvalidProtobuf, "the bytes are not a Caffe2 net: {cause}"))
+    FORMAT.decode(bytes)
 }
 
 /// The tag of an operator is a control character, so no binary net with an operator passes for text.
@@ -28,9 +35,16 @@ pub fn binary_or_text(bytes: Bytes) -> Result<NetDef> {
     }
     let invalid = |cause: &dyn std::fmt::Display| error!(InvalidProtobuf, "the text is not a Caffe2 net: {cause}");
     let text = str::from_utf8(&bytes).map_err(|cause| invalid(&cause))?.trim_start_matches('\u{FEFF}');
-    check!(depth(text) <= MAX_TEXT_DEPTH, InvalidProtobuf, "the text nests deeper than {MAX_TEXT_DEPTH} levels")?;
-    let schema = SCHEMA.clone().ok_or_else(|| error!(Internal, "the library was built without Caffe2's schema"))?;
-    let message = DynamicMessage::parse_text_format(schema, text).map_err(|cause| invalid(&cause))?;
+    wire::check_size(text.len())?;
+    // The text parser recurses and allocates without limits of its own.
+    check!(depth(text) <= MAX_DEPTH, InvalidProtobuf, "the text nests deeper than {MAX_DEPTH} levels")?;
+    let cost = |byte| match byte {
+        b':' | b',' => BYTES_PER_VALUE,
+        b'{' | b'<' => BYTES_PER_MESSAGE,
+        _ => 2,
+    };
+    memory::check_room(text.bytes().map(cost).sum(), 1)?;
+    let message = DynamicMessage::parse_text_format(FORMAT.schema()?, text).map_err(|cause| invalid(&cause))?;
     message.transcode_to().map_err(|cause| invalid(&cause))
 }
 

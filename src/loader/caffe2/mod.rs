@@ -35,6 +35,3 @@ pub fn operator_names() -> Vec<&'static str> {
     names.sort_unstable();
     names
 }
-
-/// No net needs more axes, and the bound keeps work on axes cheap.
-const MAX_RANK: usize = 64;

@@ -3,10 +3,11 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::node::{Blob, Node};
+use super::ops;
 use super::proto::OperatorDef;
-use super::{MAX_RANK, ops};
 use crate::error::{Context, Result};
 use crate::ir::{Builder, ValueId};
+use crate::limits::{MAX_NAME_CHARS, MAX_NODES, MAX_RANK};
 use crate::loader::Weight;
 use crate::tensor::DType;
 use crate::{check, error};
@@ -56,6 +57,7 @@ pub fn distinct<'a>(names: impl IntoIterator<Item = &'a String>) -> Vec<&'a str>
 impl<'a> Net<'a> {
     /// Fails with the types of all operators that are needed and have no rule.
     pub fn new(all: &'a [OperatorDef], outputs: Vec<&'a str>) -> Result<Self> {
+        check!(all.len() <= MAX_NODES, UnsupportedOperator, "the net has more than {MAX_NODES} operators")?;
         let (mut needs, mut ops): (HashSet<&str>, _) = (outputs.iter().copied().collect(), Vec::new());
         for op in all.iter().rev() {
             if op.output.iter().filter(|name| needs.remove(name.as_str())).count() > 0 {
@@ -116,7 +118,7 @@ pub fn check_operators<'a>(ops: impl Iterator<Item = &'a OperatorDef>) -> Result
 /// How messages and traces name an operator: by its name, or else by its first output.
 pub fn describe(op: &OperatorDef) -> String {
     let name = if op.name().is_empty() { op.output.first().map_or("", String::as_str) } else { op.name() };
-    format!("{} {name:?}", op.r#type())
+    format!("{} {:?}", op.r#type(), name.chars().take(MAX_NAME_CHARS).collect::<String>())
 }
 
 fn import(b: &mut Builder, op: &OperatorDef, inputs: &[Blob]) -> Result<Vec<Blob>> {

@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 
-use super::MAX_RANK;
 use super::proto::{Argument, OperatorDef};
 use crate::error::Result;
 use crate::ir::ops::Granularity;
 use crate::ir::{Builder, Quantization, ValueId};
+use crate::limits::MAX_RANK;
 use crate::loader::layers;
 use crate::tensor::{DType, Dim, Dims, Tensor};
 use crate::{check, error};

@@ -7,7 +7,7 @@ use super::external::ExternalData;
 use super::order::given_names;
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
 use super::types::{Declared, Size};
-use super::{rules, support, tensors, tied_weights};
+use super::{expansion, rules, support, tensors, tied_weights};
 use crate::error::{Context, Result};
 use crate::ir::Metadata;
 use crate::loader::{Dialect, IR_VERSIONS, LoadOptions, Weight};
@@ -50,6 +50,7 @@ impl Document {
         }
         let external = ExternalData::new(options);
         let mut document = Self { graph, opsets, functions, external, weights: vec![], inputs: vec![], metadata };
+        expansion::check(&document)?;
         support::check_operators(&document)?;
         document.take_weights(weights, options.dialect)?;
         document.read_inputs()?;

@@ -3,8 +3,8 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use super::MAX_RANK;
 use super::document::Document;
+use super::expansion;
 use super::facts::{self, Demand};
 use super::node::Node;
 use super::order::{describe, schedule};
@@ -12,13 +12,9 @@ use super::proto::{AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto}
 use super::rules::{self, Outputs};
 use crate::error::{Context, ErrorKind, Result};
 use crate::ir::{Builder, ValueId};
+use crate::limits::MAX_RANK;
 use crate::tensor::Dim;
 use crate::{check, error};
-
-/// How deep subgraphs and function calls may nest. It bounds the stack, and ends functions that call themselves.
-const MAX_DEPTH: usize = 32;
-/// How many nodes one model may expand to, since functions and loop bodies are imported repeatedly.
-const MAX_NODES: usize = 1 << 21;
 
 /// The longest size that is kept as an expression, in a model whose sizes would otherwise grow beyond tracking.
 const MAX_UNNAMED_COMPLEXITY: u32 = 4;
@@ -35,7 +31,8 @@ pub struct Attempt<'a> {
     pub lost_sizes: Cell<bool>,
     /// Whether long sizes get symbols of their own. Then they cannot grow, but less can be proven about them.
     names_sizes: bool,
-    nodes_left: Cell<usize>,
+    /// Loop bodies are imported repeatedly, so only the import can tell their number.
+    node_count: Cell<usize>,
 }
 
 impl<'a> Attempt<'a> {
@@ -45,7 +42,7 @@ impl<'a> Attempt<'a> {
             demand: RefCell::default(),
             lost_sizes: Cell::new(false),
             names_sizes,
-            nodes_left: Cell::new(MAX_NODES),
+            node_count: Cell::new(0),
         }
     }
 }
@@ -69,7 +66,7 @@ impl<'a> Frame<'a> {
 
     /// The frame of a subgraph.
     pub fn nested(self, is_region: bool) -> Result<Self> {
-        check!(self.depth < MAX_DEPTH, InvalidModel, "subgraphs and function calls nest deeper than {MAX_DEPTH}")?;
+        expansion::check_depth(self.depth + 1)?;
         Ok(Self { depth: self.depth + 1, in_region: self.in_region || is_region, ..self })
     }
 
@@ -81,6 +78,9 @@ impl<'a> Frame<'a> {
         outputs: &[&'a str],
         mut scope: Scope<'a>,
     ) -> Result<Vec<ValueId>> {
+        let node_count = &self.attempt.node_count;
+        node_count.set(node_count.get() + nodes.iter().map(expansion::weight).sum::<usize>().max(1));
+        expansion::check_nodes(node_count.get())?;
         let schedule = schedule(nodes, outputs, &|name| scope.contains_key(name))?;
         for proto in schedule.nodes {
             let origin = describe(proto);
@@ -95,10 +95,6 @@ impl<'a> Frame<'a> {
     }
 
     fn import_node(self, b: &mut Builder, proto: &NodeProto, wanted: Vec<bool>, scope: &Scope<'_>) -> Result<Outputs> {
-        let left = self.attempt.nodes_left.get();
-        check!(left > 0, UnsupportedOperator, "the model expands to more than {MAX_NODES} nodes")?;
-        self.attempt.nodes_left.set(left - 1);
-
         let document = self.attempt.document;
         let expected = wanted.iter().rposition(|&wanted| wanted).map_or(0, |last| last + 1);
         let (domain, attributes) = (rules::canonical(proto.domain()), self.resolve_attributes(proto));

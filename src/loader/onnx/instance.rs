@@ -108,13 +108,14 @@ impl Document {
         }
 
         let outputs = Frame::root(attempt).import(&mut b, &self.graph.node, &output_names(&self.graph), scope)?;
+        let keys = map_keys(&self.graph)?;
         for (declared, &value) in self.graph.output.iter().zip(&outputs) {
             let (name, found) = (declared.name(), b.ty(value));
             // Exporters often declare stale shapes, but a wrong element type would mislead the caller.
             if let Ok(Declared::Tensor { dtype, .. }) = Declared::of(declared.r#type.as_ref()) {
                 check!(dtype == found.dtype(), InvalidModel, "output {name:?}: declared as {dtype}, found {found}")?;
             }
-            let map_keys = map_keys(&self.graph, name)?;
+            let map_keys = keys.get(name).cloned();
             ports.signature.outputs.push(Port { map_keys, ..Port::new(name, found.clone()) });
         }
         ports.signature.metadata = self.metadata.clone();
@@ -127,11 +128,12 @@ impl Document {
             let port = ports.declare(name, declared, &mut || b.new_size());
             ports.signature.inputs.push(port);
         }
+        let keys = map_keys(&self.graph).unwrap_or_default();
         for output in &self.graph.output {
             let unknown = Declared::Tensor { dtype: DType::F32, sizes: None };
             let declared = Declared::of(output.r#type.as_ref()).unwrap_or(unknown);
             let port = ports.declare(output.name(), &declared, &mut || b.new_size());
-            let map_keys = map_keys(&self.graph, output.name()).unwrap_or(None);
+            let map_keys = keys.get(output.name()).cloned();
             ports.signature.outputs.push(Port { map_keys, ..port });
         }
         Signature { metadata: self.metadata.clone(), ..ports.signature }

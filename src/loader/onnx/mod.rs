@@ -12,6 +12,7 @@
 
 mod attribute;
 mod document;
+mod expansion;
 pub(super) mod external;
 mod facts;
 mod frame;
@@ -31,21 +32,32 @@ mod tied_weights;
 mod types;
 
 use bytes::Bytes;
-use prost::Message;
 
 use self::document::Document;
 use self::proto::ModelProto;
 pub use self::support::operators;
+use super::wire::Format;
 use super::{LoadOptions, Loaded, Weight};
-use crate::error;
 use crate::error::{Context, Result};
 
-/// No model needs more axes, and the bound keeps work on axes cheap.
-const MAX_RANK: usize = 64;
+const FORMAT: Format = Format {
+    title: "an ONNX model",
+    message: "onnx.ModelProto",
+    sizes: &[
+        ("NodeProto", size_of::<proto::NodeProto>()),
+        ("AttributeProto", size_of::<proto::AttributeProto>()),
+        ("TensorProto", size_of::<proto::TensorProto>()),
+        ("ValueInfoProto", size_of::<proto::ValueInfoProto>()),
+        ("TypeProto", size_of::<proto::TypeProto>()),
+        ("GraphProto", size_of::<proto::GraphProto>()),
+        ("FunctionProto", size_of::<proto::FunctionProto>()),
+        ("SparseTensorProto", size_of::<proto::SparseTensorProto>()),
+    ],
+};
 
 /// Decodes a model. Its tensors share `bytes`.
 pub(super) fn decode(bytes: Bytes) -> Result<ModelProto> {
-    ModelProto::decode(bytes).map_err(|cause| error!(InvalidProtobuf, "the bytes are not an ONNX model: {cause}"))
+    FORMAT.decode(bytes)
 }
 
 pub(super) fn load(model: ModelProto, weights: Vec<Weight>, options: &LoadOptions) -> Result<Loaded> {

@@ -6,9 +6,10 @@ use super::attribute::FromAttribute;
 use super::frame::{Frame, Scope};
 use super::proto::{AttributeProto, NodeProto};
 use super::subgraph::Subgraph;
-use super::{MAX_RANK, tensors};
+use super::tensors;
 use crate::error::{Context, Error, Result};
 use crate::ir::{Builder, Relation, ValueId};
+use crate::limits::MAX_RANK;
 use crate::tensor::{Dim, Dims, Tensor};
 use crate::{check, error};
 

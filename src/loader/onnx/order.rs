@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::proto::{GraphProto, NodeProto};
 use crate::error::Result;
+use crate::limits::MAX_NAME_CHARS;
 use crate::{check, error};
 
 /// The nodes that a graph's outputs need.
@@ -17,7 +18,8 @@ pub struct Schedule<'a> {
 /// How messages and traces name a node: by its name, or else by its first output.
 pub fn describe(node: &NodeProto) -> String {
     let output = || node.output.iter().find(|name| !name.is_empty()).map_or("", String::as_str);
-    format!("{} {:?}", node.op_type(), if node.name().is_empty() { output() } else { node.name() })
+    let name = if node.name().is_empty() { output() } else { node.name() };
+    format!("{:.MAX_NAME_CHARS$} {:?}", node.op_type(), name.chars().take(MAX_NAME_CHARS).collect::<String>())
 }
 
 /// Orders `nodes`, which may also read the values for which `is_given` holds.

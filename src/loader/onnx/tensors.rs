@@ -2,13 +2,13 @@
 
 use bytes::Bytes;
 
-use super::MAX_RANK;
 use super::external::ExternalData;
 use super::proto::tensor_proto::DataLocation;
 use super::proto::{SparseTensorProto, TensorProto};
 use super::types::element_type;
 use crate::error::Result;
-use crate::tensor::{DType, Shape, Tensor, element_count};
+use crate::limits::MAX_RANK;
+use crate::tensor::{Buffer, DType, Shape, Tensor, element_count, try_collect};
 use crate::{check, error};
 
 pub fn dense(proto: &TensorProto, external: &ExternalData) -> Result<Tensor> {
@@ -34,7 +34,8 @@ pub fn dense(proto: &TensorProto, external: &ExternalData) -> Result<Tensor> {
             Tensor::from_file(dtype, &shape, range)
         };
     }
-    let bytes = proto.raw_data.clone().filter(|raw| !raw.is_empty()).unwrap_or_else(|| listed_bytes(proto, dtype));
+    let raw = proto.raw_data.clone().filter(|raw| !raw.is_empty());
+    let bytes = raw.map_or_else(|| listed_bytes(proto, dtype).map(Bytes::from_owner), Ok)?;
     check_size(bytes.len())?;
     if dtype.bits() < 8 { unpack(dtype, &shape, &bytes) } else { Tensor::from_bytes(dtype, &shape, bytes) }
 }
@@ -62,7 +63,7 @@ pub fn sparse(proto: &SparseTensorProto, external: &ExternalData) -> Result<Tens
     let places = indices.ints()?.chunks(sizes.len()).map(flat).collect::<Result<Vec<_>>>()?;
 
     if let Ok(strings) = values.strings() {
-        let mut all = Tensor::zeros(DType::String, &shape)?.strings()?.to_vec();
+        let mut all = try_collect((0..element_count(&shape)?).map(|_| Ok(String::new())))?;
         places.into_iter().zip(strings).for_each(|(place, string)| all[place].clone_from(string));
         return Tensor::from_strings(&shape, all);
     }
@@ -87,13 +88,16 @@ fn shape(dims: &[i64]) -> Result<Shape> {
 }
 
 /// What `raw_data` would hold, made from the list that the standard assigns to the type.
-fn listed_bytes(proto: &TensorProto, dtype: DType) -> Bytes {
-    fn low_bytes<T: bytemuck::Pod>(list: &[T], width: usize) -> Bytes {
+fn listed_bytes(proto: &TensorProto, dtype: DType) -> Result<Buffer> {
+    fn low_bytes<T: bytemuck::Pod>(list: &[T], width: usize) -> Result<Buffer> {
         let bytes: &[u8] = bytemuck::cast_slice(list);
         if width >= size_of::<T>() {
-            return Bytes::copy_from_slice(bytes);
+            return Buffer::copy_of(bytes);
         }
-        bytes.chunks_exact(size_of::<T>()).flat_map(|entry| &entry[..width]).copied().collect()
+        let mut buffer = Buffer::zeroed(list.len() * width)?;
+        let low = bytes.chunks_exact(size_of::<T>()).flat_map(|entry| &entry[..width]);
+        buffer.bytes_mut().iter_mut().zip(low).for_each(|(place, &byte)| *place = byte);
+        Ok(buffer)
     }
     match dtype {
         DType::F32 | DType::Complex64 => low_bytes(&proto.float_data, 4),

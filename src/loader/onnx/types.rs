@@ -1,10 +1,10 @@
 //! The types that a model declares for its values.
 
-use super::MAX_RANK;
 use super::proto::tensor_shape_proto::dimension;
 use super::proto::type_proto::Value as Kind;
 use super::proto::{TensorShapeProto, TypeProto};
 use crate::error::Result;
+use crate::limits::MAX_RANK;
 use crate::tensor::{DType, Dim, TensorType, Type};
 use crate::{check, error};
 

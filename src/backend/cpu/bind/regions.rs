@@ -18,6 +18,7 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
         let (x, shape, level) = (call.inputs[0].as_slice::<f32>(), call.inputs[0].shape(), simd::level());
         let (corners, images) = (call.inputs[1].as_slice::<f32>(), call.inputs[2].as_slice::<i64>());
         images.iter().try_for_each(|&image| RoiPool::image(image, shape[0]).map(drop))?;
+        op.check_room_for_taps(shape[1], shape[2])?;
         let (width, channels) = (shape[2], shape[3]);
         pool::for_each_chunk(
             call.outputs[0].as_mut_slice::<f32>(),

@@ -32,10 +32,14 @@ fn resize(site: &Site<'_>) -> Result<Kernel> {
         let (from, to) = (input.shape(), output.shape());
         let fits = |(axis, taps): &(usize, Taps)| (taps.input_len, taps.output_len()) == (from[*axis], to[*axis]);
         let known = last_used.lock().clone().filter(|passes| passes.iter().all(fits));
-        let passes = known.unwrap_or_else(|| {
-            let passes = Arc::new(plan(&op, from, to));
-            last_used.lock().insert(passes).clone()
-        });
+        let passes = match known {
+            Some(passes) => passes,
+            None => {
+                op.axes.iter().try_for_each(|axis| op.check_room_for_taps(axis, from[axis.axis], to[axis.axis]))?;
+                let passes = Arc::new(plan(&op, from, to));
+                last_used.lock().insert(passes).clone()
+            }
+        };
         resample(&passes, from.into(), input.dtype().size(), input.bytes(), output.bytes_mut());
         Ok(())
     }))

@@ -143,7 +143,7 @@ impl<'a> Site<'a> {
 
     /// A size for choosing an algorithm: exact if it is fixed, else a guess.
     fn nominal(&self, dim: &Dim) -> usize {
-        Bindings::uniform(self.graph.symbol_count(), NOMINAL_SIZE).size(dim).unwrap_or(0)
+        Bindings::uniform(NOMINAL_SIZE).size(dim).unwrap_or(0)
     }
 
     /// The size of a group, where a kernel has no wish of its own.

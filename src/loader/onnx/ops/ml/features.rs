@@ -1,5 +1,7 @@
 //! Preparing features, and naming results.
 
+use std::collections::HashMap;
+
 use super::{as_rows, floats, list, typed_list};
 use crate::error::Result;
 use crate::ir::ops::{Binary, Locate, Reduction, Unary};
@@ -138,24 +140,22 @@ pub(super) fn zip_map(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     Ok(vec![rows])
 }
 
-/// The keys that go with the columns of a graph's output, if a ZipMap makes it.
-pub fn map_keys<'a>(graph: &'a GraphProto, mut output: &'a str) -> Result<Option<Tensor>> {
-    if !graph.node.iter().any(|node| node.op_type() == "ZipMap") {
-        return Ok(None);
-    }
-    for node in graph.node.iter().rev().filter(|node| !node.input.is_empty()) {
-        match node.op_type() {
-            _ if node.output.first().is_none_or(|name| name != output) => {}
-            "Identity" => output = &node.input[0],
+/// The keys that go with the columns of each value that a ZipMap makes.
+pub fn map_keys(graph: &GraphProto) -> Result<HashMap<&str, Tensor>> {
+    let mut all = HashMap::new();
+    for node in &graph.node {
+        let (Some(input), Some(output)) = (node.input.first(), node.output.first()) else { continue };
+        let keys = match node.op_type() {
+            "Identity" => all.get(input.as_str()).cloned(),
             "ZipMap" => {
                 let labels = node.attribute.iter().find(|labels| !labels.ints.is_empty() || !labels.strings.is_empty());
                 let labels = labels.ok_or_else(|| error!(InvalidModel, "the ZipMap of {output:?} has no labels"))?;
                 let texts = labels.strings.iter().map(|label| text(label)).collect::<Result<Vec<_>>>()?;
-                return if texts.is_empty() { list(&labels.ints) } else { Tensor::from_strings(&[texts.len()], texts) }
-                    .map(Some);
+                Some(if texts.is_empty() { list(&labels.ints) } else { Tensor::from_strings(&[texts.len()], texts) }?)
             }
-            _ => break,
-        }
+            _ => None,
+        };
+        all.extend(keys.map(|keys| (output.as_str(), keys)));
     }
-    Ok(None)
+    Ok(all)
 }

@@ -1,0 +1,114 @@
+//! The account of all tensors and working memory in the process.
+//!
+//! Linux grants more memory than it has and kills the process that then uses it, so a successful allocation proves
+//! nothing. Memory is therefore counted, and refused past a ceiling.
+
+use std::fs::read_to_string;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::error;
+use crate::error::{Error, Result};
+
+/// A list this small is not worth a look at the account.
+const NEGLIGIBLE_BYTES: usize = 1 << 20;
+
+static IN_USE: AtomicUsize = AtomicUsize::new(0);
+/// 0 until it is needed.
+static CEILING: AtomicUsize = AtomicUsize::new(0);
+
+/// Bytes that count against the ceiling until this is dropped.
+#[derive(Debug, Default)]
+pub struct Charge(usize);
+
+impl Charge {
+    pub const NONE: Self = Self(0);
+
+    pub fn new(bytes: usize) -> Result<Self> {
+        let mut charge = Self::NONE;
+        charge.add(bytes).map(|()| charge)
+    }
+
+    pub fn add(&mut self, bytes: usize) -> Result<()> {
+        let ceiling = ceiling();
+        let raised = |in_use: usize| in_use.checked_add(bytes).filter(|&total| total <= ceiling);
+        IN_USE.fetch_update(Relaxed, Relaxed, raised).map_err(|in_use| {
+            error!(
+                NoSystemMemory,
+                "cannot allocate {bytes} bytes: {in_use} are in use, and max_memory allows {ceiling}"
+            )
+        })?;
+        self.0 += bytes;
+        Ok(())
+    }
+}
+
+impl Drop for Charge {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0 > 0 {
+            IN_USE.fetch_sub(self.0, Relaxed);
+        }
+    }
+}
+
+/// Fails unless `count` items of `size` bytes could be had now. It goes before code that allocates them infallibly.
+pub fn check_room(count: usize, size: usize) -> Result<()> {
+    let bytes = count.saturating_mul(size);
+    if bytes <= NEGLIGIBLE_BYTES {
+        return Ok(());
+    }
+    Charge::new(bytes)?;
+    // The host may have used up the address space. The pages are never touched, so asking costs little.
+    memmap2::MmapMut::map_anon(bytes).map(drop).map_err(|_| refused(bytes))
+}
+
+/// The error for memory that the system did not grant.
+#[cold]
+pub fn refused(bytes: usize) -> Error {
+    error!(NoSystemMemory, "cannot allocate {bytes} bytes")
+}
+
+/// Ends the run with `error`, from a kernel that returns no result. Unlike a panic, it prints nothing.
+#[cold]
+pub fn abandon_run(error: Error) -> ! {
+    std::panic::resume_unwind(Box::new(error))
+}
+
+/// Sets the ceiling for the whole process. 0 leaves it as it is.
+pub fn set_ceiling(kibibytes: u64) {
+    if kibibytes > 0 {
+        CEILING.store(usize::try_from(kibibytes.saturating_mul(1024)).unwrap_or(usize::MAX), Relaxed);
+    }
+}
+
+fn ceiling() -> usize {
+    if CEILING.load(Relaxed) == 0 {
+        // The rest is for the host, and for the small allocations that are not counted.
+        let default = usize::try_from(available() / 8 * 7).unwrap_or(usize::MAX);
+        _ = CEILING.compare_exchange(0, default, Relaxed, Relaxed);
+    }
+    CEILING.load(Relaxed)
+}
+
+/// The least of the machine's memory, the limits of the process's control groups and that of its address space.
+fn available() -> u64 {
+    let read = |path: &Path| read_to_string(path).unwrap_or_default();
+    let number_after = |path: &Path, label: &str| -> Option<u64> {
+        read(path).lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok()
+    };
+    let mut limits = vec![
+        number_after("/proc/meminfo".as_ref(), "MemTotal:").map(|kibibytes| kibibytes * 1024),
+        number_after("/proc/self/limits".as_ref(), "Max address space"),
+    ];
+    for line in read("/proc/self/cgroup".as_ref()).lines() {
+        let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
+            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+            _ => continue,
+        };
+        let groups = Path::new(group.trim_start_matches('/')).ancestors();
+        limits.extend(groups.map(|group| number_after(&Path::new(root).join(group).join(file), "")));
+    }
+    limits.into_iter().flatten().min().unwrap_or(u64::MAX)
+}
