@@ -28,6 +28,8 @@ class Case:
     # Replaces the plain call.
     driver: Callable[[Run, Feed], list[Array]] | None = None
     from_c: bool = False
+    # The file that only we run, while the peers run the float model.
+    our_file: str | None = None
 
     @property
     def model(self) -> str:
@@ -166,9 +168,18 @@ APPLICATIONS = [
 # One value that rounds the other way moves an int8 result by whole steps, so correct engines differ by far more.
 INT8_TOLERANCE = 0.1
 
+
+def own_int8(model: str, title: str, feeds: Callable[[], list[Feed]]) -> Case:
+    """Checks only the first feed, since noise lies outside any calibration. `benches.closeness` measures accuracy."""
+    name, title = f"{model}-own-int8", f"{title}, our int8 against float32"
+    return Case(name, title, lambda: feeds()[:1], file=model, our_file=name, target=2, tolerance=0.3)
+
+
 QUANTIZED = [
     Case("resnet50-int8", "ResNet-50, int8", IMAGENET, target=1.15, tolerance=INT8_TOLERANCE),
     Case("minilm-int8", "MiniLM-L6, int8, 128 tokens", sentences(128), target=1.4, tolerance=INT8_TOLERANCE),
+    own_int8("resnet50", "ResNet-50", IMAGENET),
+    own_int8("minilm", "MiniLM-L6, 128 tokens", sentences(128)),
 ]
 
 

@@ -9,7 +9,8 @@ from .samples import Array, Feed
 
 
 def print_profile(case: cases.Case, arguments: argparse.Namespace) -> None:
-    session = glow_onnxifi.InferenceSession(store.model_path(case.model), num_threads=arguments.threads)
+    path = store.model_path(case.our_file or case.model)
+    session = glow_onnxifi.InferenceSession(path, num_threads=arguments.threads)
     calls: list[Feed] = []
 
     def record(feed: Feed) -> list[Array]:

@@ -38,7 +38,7 @@ def is_current(case: Case) -> bool:
 
 
 def ensure(cases: list[Case]) -> None:
-    store.ensure([case.model for case in cases])
+    store.ensure([name for case in cases for name in (case.model, case.our_file) if name])
     if stale := [case.name for case in cases if not is_current(case)]:
         subprocess.run([sys.executable, "-m", "benches.reference", *stale], cwd=store.ROOT, check=True)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from . import reference, store
 from .cases import CASES, Case
-from .engines import ENGINES
+from .engines import ENGINES, OURS
 
 MIN_RUNS = 3
 
@@ -71,7 +71,7 @@ def measure(case: Case, engine: str, threads: int, seconds: float) -> Measuremen
     reset_peak_memory()
     resident = memory_mib("VmRSS")
     start = time.perf_counter()
-    run = case.bind(load(store.model_path(case.model)))
+    run = case.bind(load(store.model_path((engine == OURS and case.our_file) or case.model)))
     first_outputs = run(feeds[0])
     load_ms = (time.perf_counter() - start) * 1e3
     peak_mib = memory_mib("VmHWM") - resident

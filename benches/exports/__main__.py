@@ -55,6 +55,7 @@ RECIPES: dict[str, Recipe] = {
     "bilstm": traced(applications.bilstm, 17),
     "distilgpt2": exported(applications.distilgpt2),
     "resnet50-int8": quantized.resnet50_qdq,
+    **{f"{name}-own-int8": partial(quantized.our_own, name) for name in ("resnet50", "minilm")},
     "minilm-int8": fetched("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     **{name: operator.write for name, operator in OPERATORS.items()},
     # The same networks as other exporters and opsets spell them.

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +12,10 @@ _Partition: TypeAlias = tuple[str, str, list[str], int, list[tuple[str, str]], l
 
 __version__: str
 
+def save_qdq(source: Source, path: str, settings: list[tuple[str, str]]) -> list[str]: ...
+def compare(
+    source: Source, feeds: Iterable[Mapping[str, Any]], settings: list[tuple[str, str]]
+) -> tuple[list[tuple[str, float]], list[tuple[str, float]], list[str], str]: ...
 def has_device(kind: str) -> bool: ...
 def compile_to_file(source: Source, path: str, weights: str, settings: list[tuple[str, str]]) -> None: ...
 def add_library_folder(folder: str) -> None: ...

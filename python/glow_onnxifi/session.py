@@ -1,5 +1,6 @@
 """`InferenceSession`, whose `run` comes from the native module."""
 
+import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -40,14 +41,14 @@ class InferenceSession(NativeSession):
         weights: File | None = None,
         partitions: Sequence[AssignedPartition] = (),
         node_options: NodeOptions | None = None,
-        **options: str | int | float | bool,
+        **options: str | int | float | bool | os.PathLike[str],
     ) -> None:
         self._session_options = sess_options or SessionOptions()
         folder = external_data_folder or self._session_options.config_entries.get(EXTERNAL_DATA_ENTRY)
         self._source = source_of(path_or_bytes, folder, weights, partitions, node_options)
         if external_data_folder is not None and not isinstance(self._source.model, bytes):
             raise InvalidArgumentError("external_data_folder is for a model given as bytes; a file uses its own folder")
-        self._settings = implied_options(self._session_options, providers, provider_options) | options
+        self._settings = {**implied_options(self._session_options, providers, provider_options), **options}
         self._start()
 
     def _start(self) -> None:

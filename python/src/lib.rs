@@ -5,6 +5,7 @@ mod device_array;
 mod dlpack;
 mod errors;
 mod ports;
+mod quantizer;
 mod session;
 mod source;
 mod values;
@@ -32,6 +33,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<device_array::DeviceArray>()?;
     module.add_function(wrap_pyfunction!(add_library_folder, module)?)?;
     module.add_function(wrap_pyfunction!(source::compile_to_file, module)?)?;
+    module.add_function(wrap_pyfunction!(quantizer::compare, module)?)?;
+    module.add_function(wrap_pyfunction!(quantizer::save_qdq, module)?)?;
     module.add_class::<session::NativeSession>()?;
     module.add_function(wrap_pyfunction!(has_device, module)?)
 }

@@ -34,7 +34,7 @@ pub struct NativeSession {
     loaded: OnceLock<Loaded>,
 }
 
-struct Loaded {
+pub struct Loaded {
     session: Session,
     /// For a session on a GPU.
     placement: Option<Arc<Placement>>,
@@ -160,7 +160,7 @@ impl NativeSession {
 }
 
 impl Loaded {
-    fn new(py: Python<'_>, session: Session, placement: Option<Arc<Placement>>) -> Self {
+    pub fn new(py: Python<'_>, session: Session, placement: Option<Arc<Placement>>) -> Self {
         let outputs = || session.outputs().iter().map(|port| port.ty.tensor());
         Self {
             input_names: session.inputs().iter().map(|port| PyString::intern(py, &port.name).unbind()).collect(),
@@ -202,7 +202,7 @@ impl Loaded {
         Ok(PyList::new(py, selection.iter().map(|&position| &outputs[position]))?)
     }
 
-    fn with_inputs<T>(&self, feed: &Object<'_>, work: impl FnOnce(&[Input<'_>]) -> Result<T>) -> Result<T> {
+    pub fn with_inputs<T>(&self, feed: &Object<'_>, work: impl FnOnce(&[Input<'_>]) -> Result<T>) -> Result<T> {
         let copy;
         let feed = match feed.cast::<PyDict>() {
             Ok(dict) => dict,

@@ -24,6 +24,8 @@ const SHARING_WINDOW: usize = 16;
 enum Content {
     Bytes(Vec<u8>),
     Storage(usize),
+    /// By name: the graph does not keep such a tensor, so another may get its address.
+    Pending(String),
 }
 
 /// A graph under construction. It dereferences to the [`Graph`] built so far.
@@ -116,8 +118,9 @@ impl Builder {
 
     /// A constant, or a placeholder for a tensor that is [pending](Tensor::pending).
     pub fn constant(&mut self, tensor: Tensor) -> ValueId {
-        let has_bytes = tensor.dtype() != DType::String && tensor.pending_name().is_none();
-        let content = if has_bytes && tensor.bytes().len() <= SMALL_CONSTANT_BYTES {
+        let content = if let Some(name) = tensor.pending_name() {
+            Content::Pending(name.to_owned())
+        } else if tensor.dtype() != DType::String && tensor.bytes().len() <= SMALL_CONSTANT_BYTES {
             Content::Bytes(tensor.bytes().to_vec())
         } else {
             Content::Storage(tensor.storage_id())

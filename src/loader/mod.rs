@@ -4,11 +4,13 @@ mod assignment;
 mod caffe2;
 mod compiled;
 pub mod layers;
+mod mapped;
 mod onnx;
 mod open;
 mod wire;
 
 pub use onnx::operators as onnx_operators;
+pub(crate) use onnx::write_qdq;
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -23,6 +25,7 @@ pub use open::{Opened, WeightInfo};
 
 use crate::error::Result;
 use crate::ir::{Graph, Quantization, Signature};
+use crate::quant::Precision;
 use crate::tensor::{DType, Input, Shape, Tensor, Value};
 
 /// The versions of the ONNX file format that can be read.
@@ -65,6 +68,7 @@ pub struct LoadOptions {
     pub init_net: Option<Bytes>,
     /// For [`Dialect::Caffe2`], whatever the caller knows of the inputs.
     pub inputs: Vec<InputType>,
+    pub precision: Precision,
 }
 
 /// An input of a Caffe2 net, which tells only its name.
@@ -84,7 +88,7 @@ impl InputType {
 }
 
 /// A graph and its ports.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Model {
     pub signature: Signature,
     pub graph: Graph,
@@ -138,9 +142,13 @@ impl ONNXIFIModelLoader {
             Dialect::Onnx => onnx::load(onnx::decode(model)?, weights, options),
             Dialect::Caffe2Host if is_onnx(&model) => caffe2::host_onnx::load(onnx::decode(model)?, weights, options),
             Dialect::Caffe2Host => {
-                Ok(Loaded::Ready(Box::new(caffe2::host::load(&caffe2::decode::binary(model)?, &weights)?)))
+                let (mut net, mut weights) = (caffe2::decode::binary(model)?, weights);
+                let metadata = caffe2::tqps::prepare(&mut net, &mut weights, &options.precision)?;
+                let mut model = caffe2::host::load(&net, &weights)?;
+                model.signature.metadata = metadata;
+                options.precision.apply(Loaded::Ready(Box::new(model)))
             }
-            Dialect::Caffe2 => caffe2::files::load(model, weights, options),
+            Dialect::Caffe2 => options.precision.apply(caffe2::files::load(model, weights, options)?),
         }
     }
 

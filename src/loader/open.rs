@@ -67,7 +67,10 @@ impl ONNXIFIModelLoader {
         }
         let mut proto = onnx::decode(model)?;
         if compiled::is_compiled(&proto)? {
-            return Ok(Opened::Compiled(Box::new(compiled::read(proto, options)?), weights));
+            let precision = caffe2::tqps::with_metadata(&options.precision, &proto, &weights)?;
+            let mut model = compiled::read(proto, options)?;
+            precision.apply_to_compiled(&mut model, &mut weights)?;
+            return Ok(Opened::Compiled(Box::new(model), weights));
         }
         let hints = onnx::hints::take(&mut proto)?;
         onnx::hints::add_offline_inputs(&proto, &mut weights)?;

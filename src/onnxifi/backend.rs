@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::ports::check_ports;
-use super::{Descriptor, Graph, Outcome, failure, survey};
+use super::{Descriptor, GlowOnnxifiManager, Graph, Outcome, failure, survey};
 use crate::loader::{Dialect, LoadOptions};
 use crate::options::{DeviceKind, Options};
+use crate::quant::QuantizationMode;
 use crate::runtime::{BorrowedWeight, DeferredWeightLoaderRegistry, HostManager, ModelSource, WeightSource};
 use crate::tensor::Tensor;
 
@@ -64,9 +65,20 @@ impl Backend {
         let fetched = weights.iter().map(|weight| self.fetch(weight)).collect::<Outcome<Vec<_>>>()?;
         let borrow = |(weight, fetched)| borrow_weight(weight, Option::as_ref(fetched), self.id.dialect);
         let weights = weights.iter().zip(&fetched).map(borrow).collect::<Outcome<_>>()?;
-        let network = self.host.add_network(&ModelSource { deferred, ..self.id.source(model, weights) })?;
+        let own_host = self.inline_host()?;
+        let network = own_host
+            .as_ref()
+            .unwrap_or(&self.host)
+            .add_network(&ModelSource { deferred, ..self.id.source(model, weights) })?;
         check_ports(network.signature())?;
-        Ok(Graph::new(network, self.id.dialect))
+        Ok(Graph::new(network, self.id.dialect, own_host.is_some()))
+    }
+
+    /// A HostManager of its own for a graph that the options now in force would profile or quantize.
+    fn inline_host(&self) -> Outcome<Option<Arc<HostManager>>> {
+        let options = Options { host_handle: self.host.options().host_handle, ..GlowOnnxifiManager::get().options()? };
+        let is_inline = QuantizationMode::of(&options)? != QuantizationMode::None;
+        Ok(is_inline.then(|| HostManager::new(&self.id.narrow(options))).transpose()?)
     }
 
     /// One line with a name and a number for each of the HostManager's counters and gauges.

@@ -19,6 +19,8 @@ pub struct Graph {
     bind: fn(&Network, Descriptors<'_>) -> Outcome<Arc<dyn Bound>>,
     inputs: Ports,
     outputs: Ports,
+    /// Whether every run computes on the thread that starts it.
+    is_inline: bool,
     state: Mutex<State>,
 }
 
@@ -31,12 +33,12 @@ struct State {
 }
 
 impl Graph {
-    pub(super) fn new(network: Network, dialect: Dialect) -> Self {
+    pub(super) fn new(network: Network, dialect: Dialect, is_inline: bool) -> Self {
         let bind = if dialect == Dialect::Caffe2Host { PaddedBinding::bind } else { Binding::bind };
         let signature = network.signature();
         let inputs = Ports::new("input", described(&signature.inputs), signature);
         let outputs = Ports::new("output", described(&signature.outputs), signature);
-        Self { network: Arc::new(network), bind, inputs, outputs, state: Mutex::default() }
+        Self { network: Arc::new(network), bind, inputs, outputs, is_inline, state: Mutex::default() }
     }
 
     pub fn inputs(&self) -> &[PortInfo] {
@@ -155,6 +157,6 @@ impl Graph {
             state.runs.reserve(unfinished);
         }
         state.runs.push(Arc::clone(&done));
-        Ok(Run { work: Work { network: Arc::clone(&self.network), binding, trace }, done })
+        Ok(Run { work: Work { network: Arc::clone(&self.network), binding, trace }, done, is_inline: self.is_inline })
     }
 }

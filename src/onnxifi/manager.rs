@@ -13,6 +13,7 @@ use crate::error::ErrorKind;
 use crate::limits::memory;
 use crate::loader::Dialect;
 use crate::options::{self, DeviceKind, Entry, HostHandle, LevelFilter, Options};
+use crate::quant::QuantizationMode;
 use crate::runtime::{Device, HostManager};
 
 /// Creates, validates and releases IDs, backends, graphs and events, from any thread. A lookup returns a reference
@@ -127,7 +128,10 @@ impl GlowOnnxifiManager {
                 ErrorKind::InvalidOption => failure!(ONNXIFI_STATUS_INVALID_PROPERTY, "{error}"),
                 _ => error.into(),
             })?;
-        let host = self.host_manager(&options)?;
+        // A backend for quantization carries inline graphs, so it stays away from the shared devices and queue.
+        let for_quantization = QuantizationMode::of(&options)? != QuantizationMode::None;
+        let options = Options { dump_profile: String::new(), load_profile: String::new(), ..options };
+        let host = if for_quantization { HostManager::new(&options)? } else { self.host_manager(&options)? };
         Ok(self.backends.insert(Arc::new(Backend::new(id, host))))
     }
 

@@ -12,6 +12,7 @@ pub type TraceSink = Box<dyn FnOnce(RunTrace) + Send>;
 pub(super) struct Run {
     pub work: Work,
     pub done: Arc<Event>,
+    pub is_inline: bool,
 }
 
 /// What a run needs. It is dropped before the event fires, so that the host's release is the last reference to
@@ -44,10 +45,10 @@ impl Run {
         Some((done, launched.unwrap_or_else(|failure| Some(Err(failure)))?))
     }
 
-    /// Computes a short run here and returns its outcome. Queues any other.
+    /// Computes a short or inline run here and returns its outcome. Queues any other.
     fn launch(self, admission: Admission) -> Outcome<Option<Outcome>> {
-        let Self { work, done } = self;
-        if work.binding.is_short() {
+        let Self { work, done, is_inline } = self;
+        if is_inline || work.binding.is_short() {
             return Ok(Some(work.compute()));
         }
         let host = Arc::clone(work.network.host());

@@ -68,6 +68,11 @@ pub fn ahead_of_time(graph: Graph, has_kernel: &dyn Fn(&Graph, &Node) -> bool) -
     Ok(optimize(widen_half_floats(graph)?)?.marked_optimized())
 }
 
+/// Only recognizes pooled lookups, whose tables can then be quantized.
+pub fn pool_lookups(graph: &Graph) -> Result<Graph> {
+    rewrite(graph, &[recommender::pool_gathered_rows])
+}
+
 /// Runs the whole pipeline. The result may hold composites that a backend has to [`lower`].
 pub fn optimize(mut graph: Graph) -> Result<Graph> {
     for pass in PIPELINE {

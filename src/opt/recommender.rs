@@ -34,7 +34,7 @@ fn weighted_rows(g: &Rewriter, value: ValueId) -> Option<(ValueId, ValueId, Opti
 }
 
 /// A sum or mean over the last axes of a Gather's indices becomes a bag, which never writes the rows out.
-fn pool_gathered_rows(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+pub(super) fn pool_gathered_rows(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     let reduce = node.op::<Reduce>().filter(|reduce| matches!(reduce.reduction, Reduction::Sum | Reduction::Mean))?;
     let (table, indices, weights) = weighted_rows(g, node.inputs[0])?;
     let first = *reduce.axes.first()?;

@@ -35,6 +35,31 @@ choices! {
         BFloat16 = "bfloat16",
     }
 
+    /// How a range of values becomes a scale and a zero point.
+    Schema {
+        /// Unsigned codes over the range itself.
+        Asymmetric = "asymmetric",
+        /// Signed codes with a zero point of 0.
+        Symmetric = "symmetric",
+        /// Symmetric, but unsigned where no value is negative.
+        SymmetricWithUint8 = "symmetric_with_uint8",
+        SymmetricWithPower2Scale = "symmetric_with_power2_scale",
+    }
+
+    /// The width of quantized values.
+    IntegerWidth {
+        Int8 = "Int8",
+        Int16 = "Int16",
+    }
+
+    /// How a range is taken from a profile.
+    Calibration {
+        /// From the least value to the greatest.
+        None = "none",
+        /// With the least Kullback-Leibler divergence.
+        Kl = "KL",
+    }
+
     /// How a GPU picks among its kernels and the vendor's libraries for a product, convolution or attention.
     KernelChoice {
         /// By a model of their cost, so that the same sizes always give the same result.

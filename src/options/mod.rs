@@ -9,6 +9,7 @@
 //! # Ok::<(), onnxifi::options::OptionError>(())
 //! ```
 
+mod cache_folder;
 mod choices;
 mod device_kind;
 mod host_handle;
@@ -17,7 +18,8 @@ mod logging;
 mod tests;
 mod value;
 
-pub use choices::{HalfFormat, KernelChoice};
+pub use cache_folder::cache_folder;
+pub use choices::{Calibration, HalfFormat, IntegerWidth, KernelChoice, Schema};
 pub use device_kind::DeviceKind;
 pub use host_handle::HostHandle;
 pub use log::LevelFilter;
@@ -91,6 +93,36 @@ options! {
     convert_to_fp16 or "global_fp16": bool = false;
     /// The type that `convert_to_fp16` uses.
     fp16_format: HalfFormat = HalfFormat::Float16;
+    /// With `convert_to_fp16`, clamps 16-bit operands and the outputs, so that they never overflow to infinity.
+    clip_fp16: bool = false;
+    /// Leaves the model's inputs out of `clip_fp16`.
+    clip_fp16_skip_inputs: bool = true;
+    /// With `convert_to_fp16`, narrows the scales of a quantized model to the values that float16 holds.
+    clip_quant_range_to_fp16: bool = false;
+    /// Raises the scales of a quantized model to at least 1/65504.
+    clip_zero_scale_fp16: bool = false;
+    /// Records the ranges of values in this YAML file or folder. `1` means `glow-onnxifi/profiles` in the user's cache.
+    dump_profile: String = String::new();
+    /// Bins for each tensor in a profile.
+    num_histogram_bins: usize = 2048, in 1..=65536;
+    /// Quantizes models by the profile in this file or folder, named as for `dump_profile`.
+    load_profile: String = String::new();
+    /// How the range of a layer's input becomes a scale and a zero point.
+    quantization_schema: Schema = Schema::Asymmetric;
+    /// The width of quantized inputs and weights.
+    quantization_precision: IntegerWidth = IntegerWidth::Int8;
+    /// Whether ranges cover all values seen, or drop outliers by Kullback-Leibler divergence.
+    quantization_calibration: Calibration = Calibration::None;
+    /// Gives each output channel of a quantized convolution its own scale.
+    enable_channelwise: bool = true;
+    /// Gives each output of a quantized matrix product its own scale, and makes pooled tables fused 8-bit rows.
+    enable_rowwise: bool = true;
+    /// Scales down input channels of a quantized matrix product that are far larger than the rest, and their weights up.
+    smooth_outlier_channels: bool = true;
+    /// Operator types and node names, separated by commas, that are not to be quantized.
+    keep_original_precision_for_nodes: String = String::new();
+    /// Refuses a model that has a layer which cannot be quantized.
+    assert_all_nodes_quantized: bool = false;
     /// Copies each model to as many devices as there are, so that requests are shared among them.
     saturate_host: bool = false;
     /// Whether a model that needs several devices gives them equal work, or fills one after another.

@@ -6,12 +6,12 @@ use std::path::Path;
 use bytes::Bytes;
 
 use super::loading::check_node_names;
-use super::output_file::replace_file;
 use super::{HostManager, ModelSource, contain_panic};
 use crate::error::Result;
 use crate::loader::{CompiledModel, Hints, Loaded, Model, ONNXIFIModelLoader, Opened, Weight, WeightInfo};
+use crate::output_file::replace_file;
 use crate::tensor::{DType, Tensor};
-use crate::{check, error};
+use crate::{check, error, quant};
 
 /// A float of up to this many elements may be a setting that an importer must read, such as a Resize's scales. The
 /// first limit with which the model loads is used.
@@ -32,6 +32,7 @@ impl HostManager {
     /// Optimizes and partitions a model for devices like these, and writes a file that loads like any model. Nothing
     /// is put on the devices.
     pub fn compile_to_file(&self, source: &ModelSource<'_>, path: &Path, saved: SavedWeights) -> Result<()> {
+        let source = &source.with_precision_of(self.options())?;
         let name = path.file_name().and_then(|name| name.to_str());
         let data_name = format!("{}.data", name.ok_or_else(|| error!(Io, "{} is no file name", path.display()))?);
         let save = |model: Bytes, weights: Vec<Weight>| {
@@ -53,11 +54,13 @@ impl HostManager {
         saved: SavedWeights,
     ) -> Result<CompiledModel> {
         let open = |weights: Vec<Weight>| match ONNXIFIModelLoader::open(model.clone(), weights, &source.options)? {
-            Opened::Source { loaded: Loaded::Ready(model), hints, deferred } => Ok((*model, hints, deferred)),
-            Opened::Source { .. } => Err(error!(
-                UnsupportedShape,
-                "the model is built anew for the ranks or values of its inputs, so it cannot be compiled ahead of time"
-            )),
+            Opened::Source { loaded, hints, deferred } => match quant::prepare(loaded, self.options(), None)? {
+                Loaded::Ready(model) => Ok((*model, hints, deferred)),
+                Loaded::Template(_) => Err(error!(
+                    UnsupportedShape,
+                    "the model is built anew for its inputs' ranks or values, so it cannot be compiled ahead of time"
+                )),
+            },
             Opened::Compiled(..) => Err(error!(InvalidModel, "the model is compiled already; give its source")),
         };
         let mut opened: (Model, Hints, Vec<WeightInfo>) = open(given.clone())?;

@@ -12,6 +12,7 @@ use crate::limits::memory;
 use crate::loader::{Hints, Model};
 use crate::options::Options;
 use crate::pool::Lease;
+use crate::quant;
 
 /// Compiles networks for its devices and decides which request computes next. Its networks keep it alive, and its
 /// threads end when it is dropped.
@@ -24,6 +25,8 @@ pub struct HostManager {
     pub(super) statistics: Statistics,
     /// Set if every run is traced.
     pub(super) recorder: Option<Recorder>,
+    /// Set if every run adds to a quantization profile.
+    pub(super) profiler: Option<Arc<quant::Recorder>>,
 }
 
 impl HostManager {
@@ -40,7 +43,8 @@ impl HostManager {
         let recorder =
             (!options.trace_file.is_empty()).then(|| Recorder::new(options.trace_file.as_ref())).transpose()?;
         let (queue, statistics) = (PerProcess::new(new_queue(&options)), Statistics::default());
-        Ok(Arc::new(Self { queue, options, devices, pool, statistics, recorder }))
+        let profiler = quant::Recorder::of(&options);
+        Ok(Arc::new(Self { profiler, queue, options, devices, pool, statistics, recorder }))
     }
 
     /// The options that it was made with.
@@ -54,6 +58,7 @@ impl HostManager {
 
     /// Loads and compiles a model. Dropping the network removes it from its devices.
     pub fn add_network(self: &Arc<Self>, source: &ModelSource<'_>) -> Result<Network> {
+        let source = &source.with_precision_of(&self.options)?;
         let compiled = self.with_threads(|| source.load(&|model, weights| self.load(model, weights, source)))?;
         Ok(Network::new(Arc::clone(self), compiled))
     }

@@ -19,7 +19,7 @@ use crate::ir::{Graph, Node, Partitioned, ValueId};
 use crate::loader::{CompiledModel, Hints, Loaded, Model, ONNXIFIModelLoader, Opened, Weight};
 use crate::partition::{self, Target};
 use crate::tensor::Tensor;
-use crate::{check, error};
+use crate::{check, error, quant};
 
 impl HostManager {
     pub(super) fn load(&self, model: Bytes, mut weights: Vec<Weight>, source: &ModelSource<'_>) -> Result<Compiled> {
@@ -27,12 +27,14 @@ impl HostManager {
         let (loaded, hints, deferred) = match ONNXIFIModelLoader::open(model.clone(), weights.clone(), &source.options)?
         {
             Opened::Compiled(compiled, given) => {
+                quant::check_none_is_asked(self.options())?;
                 let is_plain = source.hints == Hints::default();
                 check!(is_plain, InvalidOption, "a compiled model has its partitions and per-node options already")?;
                 return Ok(self.provision(*compiled, given, deferred_from)?.into());
             }
             Opened::Source { loaded, hints, deferred } => (loaded, source.hints.over(hints), deferred),
         };
+        let loaded = quant::prepare(loaded, self.options(), self.profiler.as_ref())?;
         let has_one_kind = self.devices().iter().all(|device| device.kind() == self.devices()[0].kind());
         match loaded {
             Loaded::Ready(model) if has_one_kind || deferred.is_empty() => {

@@ -10,7 +10,6 @@ mod device_file;
 mod host_manager;
 mod loading;
 mod network;
-mod output_file;
 mod panic;
 mod plan;
 mod process;

@@ -157,7 +157,8 @@ impl Network {
             Some(recorder) => recorder.record(trace, &mut |trace| self.run_plan(sizes, inputs, outputs, Some(trace))),
         };
         self.counters.count(result.is_ok(), began.map(|began| began.elapsed()));
-        result
+        result?;
+        self.host.profiler.as_ref().map_or(Ok(()), |profiler| profiler.save())
     }
 
     fn run_plan<'data>(

@@ -18,6 +18,7 @@ use crate::error;
 use crate::error::{Context, Result};
 use crate::ir::{Quantization, Signature};
 use crate::loader::{Dialect, Hints, LoadOptions, ONNXIFIModelLoader, Weight};
+use crate::options::Options;
 use crate::tensor::{Buffer, DType, Tensor, map_file};
 
 /// A serialized model and what goes with it.
@@ -49,8 +50,14 @@ impl<'a> ModelSource<'a> {
         self.lend(&|share| ONNXIFIModelLoader::check(share(self.bytes)?, &self.options))
     }
 
+    /// The same source, with the loaders' precision options that `options` turn on.
+    pub(super) fn with_precision_of(&self, options: &Options) -> Result<Self> {
+        let mut source = self.clone();
+        source.options.precision.add_options(options).map(|()| source)
+    }
+
     /// Passes the model and its weights to `compile`, which must keep what it is given only in its result.
-    pub(super) fn load<T>(&self, compile: &dyn Fn(Bytes, Vec<Weight>) -> Result<T>) -> Result<T> {
+    pub(crate) fn load<T>(&self, compile: &dyn Fn(Bytes, Vec<Weight>) -> Result<T>) -> Result<T> {
         self.lend(&|share| {
             let weight = |weight: &BorrowedWeight<'a>| {
                 let tensor = match weight.bytes {

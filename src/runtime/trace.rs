@@ -8,10 +8,10 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::output_file::replace_file;
 use super::process;
 use crate::backend::OperatorTime;
 use crate::error::Result;
+use crate::output_file::replace_file;
 
 /// A recorder forgets its oldest events beyond this many.
 const MAX_RECORDED: usize = 1 << 20;

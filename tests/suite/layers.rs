@@ -4,12 +4,12 @@ use std::fs;
 use std::path::Path;
 
 const LAYERS: &[&[&str]] = &[
-    &["error", "check", "limits", "tensor", "simd", "pool", "options"],
+    &["error", "check", "limits", "tensor", "simd", "pool", "options", "output_file"],
     &["ir", "kernels"],
-    &["loader", "opt", "plan"],
+    &["loader", "opt", "plan", "quant"],
     &["backend"],
     &["partition", "runtime"],
-    &["onnxifi", "session"],
+    &["onnxifi", "session", "quantizer"],
     &["ffi"],
 ];
 

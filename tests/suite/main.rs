@@ -6,6 +6,7 @@ mod gpu;
 mod layers;
 mod optimizer;
 mod partitions;
+mod precision;
 mod quantized_kernels;
 mod random_graphs;
 mod recommender;

@@ -9,7 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::{env, io, process, thread};
+use std::{io, process, thread};
 
 use parking_lot::Mutex;
 
@@ -30,11 +30,9 @@ fn digest(content: impl Hash) -> u64 {
 impl KernelCache {
     /// `setting` is the option `kernel_cache`.
     pub fn new(setting: &str) -> Self {
-        let absolute = |variable| env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-        let user_folder = || absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
         let folder = match setting {
             "off" => None,
-            "" => user_folder().map(|folder| folder.join("glow-onnxifi/kernels")),
+            "" => crate::options::cache_folder().map(|folder| folder.join("kernels")),
             folder => Some(folder.into()),
         };
         Self { folder, loaded: Mutex::default() }

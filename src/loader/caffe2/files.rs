@@ -10,10 +10,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::declared::{Declarations, Extent};
-use super::decode;
 use super::net::{Net, Workspace, distinct};
 use super::node::{Blob, Scaling};
 use super::proto::NetDef;
+use super::{decode, tqps};
 use crate::error::{Context, ErrorKind, Result};
 use crate::ir::{Builder, Evaluation, Graph, NoRegions, Port, Quantization, Signature, ValueId};
 use crate::loader::{Guard, InputType, LoadOptions, Loaded, Model, Template, Weight};
@@ -49,11 +49,12 @@ pub fn load(model: Bytes, mut weights: Vec<Weight>, options: &LoadOptions) -> Re
     weights.extend(initialized);
 
     let port = |name: &str, dtype| Port { has_rank: false, ..Port::new(name, TensorType { dtype, dims: Vec::new() }) };
-    let signature = Signature {
+    let mut signature = Signature {
         inputs: inputs.iter().map(|input| port(&input.name, input.dtype)).collect(),
         outputs: net.outputs().iter().map(|name| port(name, DType::F32)).collect(),
         ..Signature::default()
     };
+    signature.metadata = tqps::prepare(&mut proto, &mut weights, &options.precision)?;
     let predictor = Predictor { proto, weights, inputs, signature };
     match predictor.inputs.iter().map(|input| input.shape.clone()).collect::<Option<Vec<_>>>() {
         Some(shapes) => Ok(Loaded::Ready(Box::new(predictor.build(&shapes)?))),
@@ -163,6 +164,7 @@ impl Predictor {
             signature.outputs.push(Port { quantization, ..Port::new(name, b.ty(blob.value).clone()) });
         }
         let outputs: Vec<ValueId> = blobs.iter().map(|blob| blob.value).collect();
+        signature.metadata = self.signature.metadata.clone();
         Ok(Model { signature, graph: b.finish(&outputs) })
     }
 }

@@ -20,6 +20,7 @@ mod ops;
 pub(super) mod partitions;
 pub(super) mod proto;
 mod survey;
+pub(super) mod tqps;
 
 pub(super) use net::import_foreign;
 pub use survey::Survey;

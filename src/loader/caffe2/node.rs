@@ -8,6 +8,7 @@ use crate::ir::ops::Granularity;
 use crate::ir::{Builder, Quantization, ValueId};
 use crate::limits::MAX_RANK;
 use crate::loader::layers;
+use crate::quant::{DUMMY_SCALE, dummy_placeholders};
 use crate::tensor::{DType, Dim, Dims, Tensor};
 use crate::{check, error};
 
@@ -41,6 +42,9 @@ impl Blob {
 
 impl Scaling {
     pub fn constant(b: &mut Builder, dtype: DType, pairs: &[Quantization]) -> Result<Self> {
+        if let [Quantization { scale: DUMMY_SCALE, zero_point: number }] = *pairs {
+            return dummy_placeholders(b, number, dtype).map(|[scale, zero_point]| Self { scale, zero_point });
+        }
         let shape = if pairs.len() == 1 { Vec::new() } else { vec![pairs.len()] };
         let scales: Vec<f32> = pairs.iter().map(|pair| pair.scale).collect();
         let zero_points: Vec<i64> = pairs.iter().map(|pair| pair.zero_point.into()).collect();

@@ -22,6 +22,7 @@ mod node;
 mod ops;
 mod order;
 pub(super) mod proto;
+mod qdq;
 mod rules;
 mod subgraph;
 mod support;
@@ -35,6 +36,7 @@ use bytes::Bytes;
 
 use self::document::Document;
 use self::proto::ModelProto;
+pub use self::qdq::write_qdq;
 pub use self::support::operators;
 use super::wire::Format;
 use super::{LoadOptions, Loaded, Weight};
@@ -61,7 +63,8 @@ pub(super) fn decode(bytes: Bytes) -> Result<ModelProto> {
 }
 
 pub(super) fn load(model: ModelProto, weights: Vec<Weight>, options: &LoadOptions) -> Result<Loaded> {
-    Document::new(model, weights, options)?.load()
+    let precision = super::caffe2::tqps::with_metadata(&options.precision, &model, &weights)?;
+    precision.apply(Document::new(model, weights, options)?.load()?)
 }
 
 /// The dense initializers whose names are `wanted`.

@@ -12,6 +12,7 @@ use crate::ir::ops::{Binary, Granularity, PoolKind, Reduction, Unary};
 use crate::ir::{Builder, Quantization, ValueId};
 use crate::loader::caffe2::node::Scaling;
 use crate::loader::layers;
+use crate::quant::DUMMY_SCALE;
 use crate::tensor::{DType, Dim};
 use crate::{check, error};
 
@@ -37,7 +38,11 @@ pub(super) fn given_scaling(n: &Node<'_>, b: &mut Builder, dtype: DType) -> Resu
     let (scale, zero_point) = (n.float_or("Y_scale", 1.0)? as f32, n.int_or("Y_zero_point", 0)?);
     check!(scale > 0.0 && scale.is_finite(), InvalidModel, "expected a positive Y_scale, found {scale}")?;
     let fits = dtype.integer_range().is_some_and(|(least, greatest)| (least..=greatest).contains(&zero_point.into()));
-    check!(fits, InvalidModel, "expected a Y_zero_point that {dtype} can hold, found {zero_point}")?;
+    check!(
+        fits || scale == DUMMY_SCALE,
+        InvalidModel,
+        "expected a Y_zero_point that {dtype} can hold, found {zero_point}"
+    )?;
     Scaling::constant(b, dtype, &[Quantization { scale, zero_point: zero_point as i32 }])
 }
 

@@ -1,18 +1,18 @@
 //! Writes files so that nobody ever sees half of one.
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use super::process;
 use crate::error;
 use crate::error::Result;
 
 /// Writes `pieces` under a temporary name beside `path`, and renames that.
 pub(crate) fn replace_file(path: &Path, pieces: &mut dyn Iterator<Item = &[u8]>) -> Result<()> {
-    let temporary = path.with_added_extension(format!("{}.tmp", process::thread_id()));
+    let temporary = path.with_added_extension(format!("{:x}.tmp", RandomState::new().hash_one(())));
     let mut write = || {
-        let mut file = BufWriter::new(File::create(&temporary)?);
+        let mut file = BufWriter::new(File::create_new(&temporary)?);
         for piece in &mut *pieces {
             file.write_all(piece)?;
         }

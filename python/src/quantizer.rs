@@ -1,0 +1,43 @@
+//! Measures and saves quantized models.
+
+use std::path::PathBuf;
+
+use onnxifi::quant::{Distance, FloatLayer};
+use onnxifi::quantizer::{self, Comparison};
+use onnxifi::{Error, Options};
+use pyo3::prelude::*;
+
+use crate::errors::Result;
+use crate::session::Loaded;
+use crate::source::Source;
+
+type Errors = Vec<(String, f64)>;
+
+fn lines(layers: &[FloatLayer]) -> Vec<String> {
+    layers.iter().map(FloatLayer::to_string).collect()
+}
+
+/// Writes a QDQ model, and returns a line for each layer that stays in float.
+#[pyfunction]
+pub fn save_qdq(source: Source<'_>, path: PathBuf, settings: Vec<(String, String)>) -> Result<Vec<String>> {
+    let options = Options::from_env_and(&settings).map_err(Error::from)?;
+    source.lend(|source| quantizer::save_qdq(source, &options, &path)).map(|left| lines(&left))
+}
+
+/// Returns the errors of the layers and of the outputs, the layers that stay in float, and all that as a table.
+#[pyfunction]
+pub fn compare(
+    source: Source<'_>,
+    feeds: &Bound<'_, PyAny>,
+    settings: Vec<(String, String)>,
+) -> Result<(Errors, Errors, Vec<String>, String)> {
+    let (py, options) = (feeds.py(), Options::from_env_and(&settings).map_err(Error::from)?);
+    let mut comparison = source.lend(|source| Comparison::new(source, &options))?;
+    let float = Loaded::new(py, comparison.float_session().clone(), None);
+    for feed in feeds.try_iter()? {
+        float.with_inputs(&feed?, |inputs| Ok(py.detach(|| comparison.add(inputs))?))?;
+    }
+    let report = comparison.report()?;
+    let errors = |rows: &[Distance]| rows.iter().map(|row| (row.name.clone(), row.relative_error())).collect();
+    Ok((errors(&report.layers), errors(&report.outputs), lines(&report.left_in_float), report.to_string()))
+}

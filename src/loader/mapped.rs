@@ -1,0 +1,37 @@
+//! Changes a model after loading, whether it is built at once or for each kind of run.
+
+use std::sync::Arc;
+
+use super::{Guard, Loaded, Model, Template};
+use crate::error::Result;
+use crate::ir::Signature;
+use crate::tensor::Input;
+
+type Change = dyn Fn(&mut Model) -> Result<()> + Send + Sync;
+
+struct Mapped {
+    template: Arc<dyn Template>,
+    change: Box<Change>,
+}
+
+impl Loaded {
+    /// Applies `change`, which must keep the ports, to the model or to each of its instances.
+    pub fn map(self, change: impl Fn(&mut Model) -> Result<()> + Send + Sync + 'static) -> Result<Self> {
+        Ok(match self {
+            Self::Ready(mut model) => change(&mut model).map(|()| Self::Ready(model))?,
+            Self::Template(template) => Self::Template(Arc::new(Mapped { template, change: Box::new(change) })),
+        })
+    }
+}
+
+impl Template for Mapped {
+    fn signature(&self) -> &Signature {
+        self.template.signature()
+    }
+
+    fn instantiate(&self, inputs: &[Input<'_>]) -> Result<(Model, Vec<Guard>)> {
+        let (mut model, guards) = self.template.instantiate(inputs)?;
+        (self.change)(&mut model)?;
+        Ok((model, guards))
+    }
+}

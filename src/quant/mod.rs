@@ -1,0 +1,98 @@
+//! Profile-guided quantization, and the other options that trade precision for speed.
+//!
+//! All of it works on a graph as its loader built it, so one profile suits every device, and the result is the graph
+//! that a QDQ model would give. Backends put that on integer kernels.
+//!
+//! ```text
+//! float graph --dump_profile--> observed graph --runs--> Profile (YAML)
+//! float graph + Profile --load_profile--> Conversion --> quantized graph, QDQ ONNX, or the error of each layer
+//! ```
+
+mod clip;
+mod conversion;
+mod copier;
+mod dummies;
+mod files;
+mod histogram;
+mod layers;
+mod precision;
+mod profile;
+mod ranges;
+mod recorder;
+mod report;
+mod schema;
+mod smoothing;
+mod weights;
+
+use std::sync::Arc;
+
+pub use conversion::{Conversion, Product};
+pub use dummies::{DUMMY_SCALE, MAPPING_KEY, dummy_placeholders, mapping_text};
+pub use histogram::Histogram;
+pub use layers::FloatLayer;
+pub use precision::{Precision, TqpMap};
+pub use profile::Profile;
+pub use ranges::SMALLEST_FP16_SCALE;
+pub use recorder::Recorder;
+pub use report::{Distance, Report};
+pub use schema::Coding;
+pub use weights::Coded;
+
+use crate::error::Result;
+use crate::loader::Loaded;
+use crate::options::Options;
+use crate::{check, error};
+
+/// What happens to a float model when it is loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QuantizationMode {
+    None,
+    /// It runs in float and records the ranges of its values.
+    Profile,
+    /// It runs on integers, with scales from those ranges.
+    Quantize,
+}
+
+impl QuantizationMode {
+    pub fn of(options: &Options) -> Result<Self> {
+        match (files::is_set(&options.dump_profile), files::is_set(&options.load_profile)) {
+            (false, false) => Ok(Self::None),
+            (true, false) => Ok(Self::Profile),
+            (false, true) => Ok(Self::Quantize),
+            (true, true) => Err(error!(InvalidOption, "dump_profile and load_profile cannot both be set")),
+        }
+    }
+}
+
+/// Applies the options of this module to a model. Profiling needs a recorder, which must save after each run.
+pub fn prepare(mut loaded: Loaded, options: &Options, recorder: Option<&Arc<Recorder>>) -> Result<Loaded> {
+    let mode = QuantizationMode::of(options)?;
+    if mode == QuantizationMode::Profile {
+        check!(!options.convert_to_fp16, InvalidOption, "dump_profile needs float32, but convert_to_fp16 is set")?;
+        let recorder =
+            recorder.cloned().ok_or_else(|| error!(InvalidOption, "a compiled file cannot record a profile"))?;
+        loaded = loaded.map(move |model| recorder.instrument(model))?;
+    }
+    if mode == QuantizationMode::Quantize {
+        let options = options.clone();
+        loaded = loaded.map(move |model| {
+            model.graph = Conversion::new(model, &options)?.quantized_graph()?;
+            Ok(())
+        })?;
+    }
+    if options.clip_fp16 {
+        check!(options.convert_to_fp16, InvalidOption, "clip_fp16 needs convert_to_fp16")?;
+        let options = options.clone();
+        loaded = loaded.map(move |model| {
+            model.graph = clip::clip_halves(&model.graph, &options)?;
+            Ok(())
+        })?;
+    }
+    Ok(loaded)
+}
+
+/// Refuses the options that [`prepare`] would apply, for a compiled file, which is past that step.
+pub fn check_none_is_asked(options: &Options) -> Result<()> {
+    let is_asked = QuantizationMode::of(options)? != QuantizationMode::None;
+    check!(!is_asked, InvalidOption, "a compiled model cannot be profiled or quantized; give its source")
+}

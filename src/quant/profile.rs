@@ -1,0 +1,172 @@
+//! A profile and its file: three YAML documents, as in Glow.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Write};
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::Histogram;
+use crate::error::{Context, Result};
+use crate::{check, error};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// The values that some runs of one model gave.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Profile {
+    /// Identifies the model by the names and weights of its layers.
+    pub hash: u64,
+    /// By names that hold only ASCII letters, digits, `_` and `:`.
+    pub tensors: BTreeMap<String, Histogram>,
+}
+
+/// Any of the three documents.
+#[derive(Default)]
+struct Document {
+    version: Option<u32>,
+    hash: Option<u64>,
+    entries: Option<Vec<Entry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Entry {
+    node_output_name: String,
+    min: f32,
+    max: f32,
+    histogram: Vec<f64>,
+    #[serde(default)]
+    channel_ranges: Vec<[f32; 2]>,
+}
+
+/// Written out because an untagged enum would lose the place and the cause of a fault.
+impl<'de> Deserialize<'de> for Document {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+impl<'de> serde::de::Visitor<'de> for Document {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a mapping or a list of tensors")
+    }
+
+    fn visit_map<A: serde::de::MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(key) = map.next_key::<String>()? {
+            match key.as_str() {
+                "GraphPreLowerHash" => self.hash = Some(map.next_value()?),
+                "FormatVersion" => self.version = Some(map.next_value()?),
+                _ => _ = map.next_value::<IgnoredAny>()?,
+            }
+        }
+        Ok(self)
+    }
+
+    fn visit_seq<A: serde::de::SeqAccess<'de>>(self, list: A) -> Result<Self, A::Error> {
+        let entries = Vec::deserialize(serde::de::value::SeqAccessDeserializer::new(list))?;
+        Ok(Self { entries: Some(entries), ..self })
+    }
+}
+
+impl Profile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let missing =
+            || error!(MissingName, "there is no profile {}: run this model with dump_profile", path.display());
+        let file = std::fs::File::open(path).map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::NotFound => missing(),
+            _ => error!(Io, "cannot read {}: {cause}", path.display()),
+        })?;
+        Self::parse(file).within(|| format!("profile {}", path.display()))
+    }
+
+    /// Replaces the file in one step, and makes its folder if need be.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let made = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+        made.map_err(|cause| error!(Io, "cannot make the folder of {}: {cause}", path.display()))?;
+        crate::output_file::replace_file(path, &mut [self.to_string().as_bytes()].into_iter())
+    }
+
+    /// Reads the text of a profile, and refuses one that no scales can be taken from.
+    pub fn parse(mut text: impl std::io::Read) -> Result<Self> {
+        // The parser's own limit on bytes stays. Those on elements would be reached by 500 histograms.
+        let options = serde_saphyr::options! {
+            budget: serde_saphyr::budget! { max_events: usize::MAX, max_nodes: usize::MAX },
+            with_snippet: false,
+        };
+        let (mut whole, mut count) = (Document::default(), 0);
+        for document in serde_saphyr::read_with_options::<_, Document>(&mut text, options) {
+            let document = document.map_err(|cause| error!(InvalidData, "it is damaged: {cause}"))?;
+            whole.version = whole.version.or(document.version);
+            let version = whole.version.unwrap_or(FORMAT_VERSION);
+            check!(version == FORMAT_VERSION, UnsupportedVersion, "expected format {FORMAT_VERSION}, found {version}")?;
+            (whole.hash, whole.entries) = (whole.hash.or(document.hash), whole.entries.or(document.entries));
+            count += 1;
+        }
+        let (Some(hash), Some(entries), 3) = (whole.hash, whole.entries, count) else {
+            let expected = "a version, GraphPreLowerHash and a list of tensors";
+            return Err(error!(InvalidData, "it is damaged: expected three YAML documents with {expected}"));
+        };
+        let reason = "it has no FormatVersion. Glow's own profiles do not carry over: profile the model again";
+        check!(whole.version.is_some(), UnsupportedVersion, "{reason}")?;
+
+        let mut tensors = BTreeMap::new();
+        for Entry { node_output_name: name, min, max, histogram: counts, channel_ranges: channels } in entries {
+            let histogram = Histogram { min, max, counts, channels };
+            check_usable(&histogram).within(|| format!("tensor {name:?}"))?;
+            check!(tensors.insert(name.clone(), histogram).is_none(), InvalidData, "tensor {name:?} is listed twice")?;
+        }
+        Ok(Self { hash, tensors })
+    }
+}
+
+fn check_usable(histogram: &Histogram) -> Result<()> {
+    let Histogram { min, max, counts, channels } = histogram;
+    check!(!histogram.is_empty(), InvalidData, "it saw no data: run the model on some inputs while profiling")?;
+    check!(!min.is_nan() && !max.is_nan(), InvalidData, "it saw NaN: profile again without the input that gave it")?;
+    check!(min.is_finite() && max.is_finite(), InvalidData, "it saw an infinity: profile again without that input")?;
+    check!(min <= max, InvalidData, "its Min of {min} is above its Max of {max}")?;
+    let is_inside =
+        |[least, greatest]: &[f32; 2]| (min.min(0.0)..=0.0).contains(least) && (0.0..=max.max(0.0)).contains(greatest);
+    check!(
+        channels.iter().all(is_inside),
+        InvalidData,
+        "its ChannelRanges exceed Min and Max; delete them to edit those"
+    )?;
+    let are_counts = !counts.is_empty() && counts.iter().all(|count| (0.0..f64::INFINITY).contains(count));
+    check!(are_counts, InvalidData, "expected a Histogram of counts that are not negative")
+}
+
+/// The shortest text that reads back exactly, in a spelling that YAML 1.1 takes for a number too.
+fn number(value: f32) -> String {
+    match value {
+        f32::INFINITY => ".inf".to_owned(),
+        f32::NEG_INFINITY => "-.inf".to_owned(),
+        _ if value.is_nan() => ".nan".to_owned(),
+        _ => value.to_string(),
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let version = env!("CARGO_PKG_VERSION");
+        writeln!(f, "---\nGlowToolsVersion: 'glow-onnxifi {version}'\nFormatVersion: {FORMAT_VERSION}\n...")?;
+        writeln!(f, "---\nGraphPreLowerHash: 0x{:016X}\n...\n---", self.hash)?;
+        for (name, Histogram { min, max, counts, channels }) in &self.tensors {
+            write!(f, "- NodeOutputName: '{name}'\n  Min: {}\n  Max: {}\n  Histogram: [", number(*min), number(*max))?;
+            for (bin, &count) in counts.iter().enumerate() {
+                write!(f, "{} {}", if bin == 0 { "" } else { "," }, count as u64)?;
+            }
+            f.write_str(" ]\n")?;
+            if !channels.is_empty() {
+                let ranges: Vec<_> = channels.iter().map(|[min, max]| format!("[{min}, {max}]")).collect();
+                writeln!(f, "  ChannelRanges: [ {} ]", ranges.join(", "))?;
+            }
+        }
+        f.write_str(if self.tensors.is_empty() { "[]\n..." } else { "..." })?;
+        f.write_char('\n')
+    }
+}
