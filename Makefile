@@ -42,7 +42,9 @@ caffe2 := LD_LIBRARY_PATH=$(OUT) OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(or $(CAFF
 # The steps already use every core, and they share one target directory.
 .NOTPARALLEL:
 
-demo: build
+# Without the command line, whose dependencies the C library does not need.
+demo:
+	cargo build --profile $(PROFILE) --no-default-features
 	@$(MAKE) --no-print-directory -C c-examples demo LIBDIR=$(OUT) \
 		$(if $(MODEL),MODEL="$$(realpath "$(MODEL)")") $(if $(IMAGE),IMAGE="$$(realpath "$(IMAGE)")")
 
@@ -63,6 +65,7 @@ test: test-rust test-races test-c test-valgrind test-python test-caffe2
 # The library finds NVRTC's wheel in the test environment, and compiles the CUDA kernels with it.
 test-rust: $(call environment,test)
 	VIRTUAL_ENV=$(abspath $(call bin,test)/..) cargo test
+	cargo run --quiet --example extensions -- -m c-examples/digits/digits.onnx c-examples/digits | grep "7.pgm is class 7"
 
 # The GPU kernels on a simulated device, which finds races and stray accesses.
 test-races:

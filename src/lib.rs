@@ -1,7 +1,11 @@
 //! A neural-network inference backend with the ONNXIFI C interface.
 
 pub mod backend;
+#[cfg(feature = "cli")]
+pub mod cli;
 pub mod error;
+#[cfg(feature = "cli")]
+pub mod executor;
 mod ffi;
 pub mod ir;
 pub mod kernels;

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use crate::backend::OperatorTime;
 use crate::error::{Context, Result};
 use crate::ir::{Port, Signature};
-use crate::loader::InputType;
+use crate::loader::{Hints, InputType, Model};
 use crate::options::{self, LevelFilter, Options};
 use crate::partition::Layout;
 use crate::runtime::{
@@ -69,6 +69,15 @@ impl Session {
     /// Loads a model with weights beside it, a folder for external data, or in another dialect.
     pub fn from_source(source: &ModelSource<'_>, options: &Options) -> Result<Self> {
         Self::on_host(&open_host(options)?, source)
+    }
+
+    /// Compiles a graph that is already built.
+    pub fn from_model(model: Model, options: &Options) -> Result<Self> {
+        let host = open_host(options)?;
+        Ok(Self {
+            network: Arc::new(contain_panic(|| host.add_model(model, &Hints::default()))??),
+            priority: DEFAULT_PRIORITY,
+        })
     }
 
     /// Loads a model on a HostManager whose devices and queue other sessions may share.

@@ -9,8 +9,8 @@ mod onnx;
 mod open;
 mod wire;
 
-pub use onnx::operators as onnx_operators;
 pub(crate) use onnx::write_qdq;
+pub use onnx::{Outline, decode_onnx_tensor, encode_onnx_tensor, operators as onnx_operators};
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;

@@ -80,12 +80,12 @@ impl Layout {
             let mut lines = vec![partition.heading()];
             lines.extend(origins.by_ref().take(DRAWN_NODES).map(str::to_owned));
             lines.extend(Some(origins.count()).filter(|&more| more > 0).map(|more| format!("and {more} more")));
-            let _ = writeln!(dot, "  p{index} [label={}];", label(&lines));
+            let _ = writeln!(dot, "  p{index} [label={}];", dot_label(&lines));
             for &earlier in &partition.waits_for {
                 let comes_from = |wire: &Wire| matches!(wire, Wire::Result { part, .. } if *part == earlier);
                 let values = partition.inputs.iter().filter(|(wire, _)| comes_from(wire));
                 let types: Vec<String> = values.map(|(_, ty)| ty.clone()).collect();
-                let _ = writeln!(dot, "  p{earlier} -> p{index} [label={}];", label(&types));
+                let _ = writeln!(dot, "  p{earlier} -> p{index} [label={}];", dot_label(&types));
             }
         }
         dot + "}\n"
@@ -93,7 +93,7 @@ impl Layout {
 }
 
 /// A quoted label of left-aligned lines, in which names stay text.
-fn label(lines: &[String]) -> String {
+pub fn dot_label(lines: &[String]) -> String {
     let plain = |line: &String| line.replace(char::is_control, " ").replace('&', "&amp;");
     let lines = lines.iter().map(|line| plain(line).replace('\\', "\\\\").replace('"', "\\\"") + "\\l");
     format!("\"{}\"", lines.collect::<String>())

@@ -33,4 +33,4 @@ pub use source::{BorrowedWeight, ModelFile, ModelSource};
 pub use trace::{RunTrace, TraceEvent};
 
 /// The usual size of a main thread's stack, so that a model that runs on a caller also runs on our own threads.
-const STACK_BYTES: usize = 8 << 20;
+pub(crate) const STACK_BYTES: usize = 8 << 20;

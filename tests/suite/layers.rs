@@ -9,8 +9,8 @@ const LAYERS: &[&[&str]] = &[
     &["loader", "opt", "plan", "quant"],
     &["backend"],
     &["partition", "runtime"],
-    &["onnxifi", "session", "quantizer"],
-    &["ffi"],
+    &["onnxifi", "session", "quantizer", "executor"],
+    &["ffi", "cli", "main"],
 ];
 
 fn layer_of(module: &str) -> Option<usize> {

@@ -1,6 +1,8 @@
 //! The tests that use the library from outside. They share one binary, since each binary costs a link.
 
 mod caffe2;
+#[cfg(feature = "cli")]
+mod executor;
 mod generated;
 mod gpu;
 mod layers;

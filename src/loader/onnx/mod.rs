@@ -21,11 +21,13 @@ mod instance;
 mod node;
 mod ops;
 mod order;
+mod outline;
 pub(super) mod proto;
 mod qdq;
 mod rules;
 mod subgraph;
 mod support;
+mod tensor_file;
 pub(super) mod tensors;
 #[cfg(test)]
 mod tests;
@@ -35,9 +37,11 @@ mod types;
 use bytes::Bytes;
 
 use self::document::Document;
+pub use self::outline::Outline;
 use self::proto::ModelProto;
 pub use self::qdq::write_qdq;
 pub use self::support::operators;
+pub use self::tensor_file::{decode_onnx_tensor, encode_onnx_tensor};
 use super::wire::Format;
 use super::{LoadOptions, Loaded, Weight};
 use crate::error::{Context, Result};

@@ -1,0 +1,232 @@
+//! `classify`: the likeliest classes of images.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+use clap::Args;
+use serde_json::json;
+
+use super::console::{self, Progress};
+use super::labels::Labels;
+use super::values;
+use crate::error::{Error, Result};
+use crate::executor::{Batch, Executor, ImageFlags, Item, PostProcessor, Preprocessing, files, find_port, port_names};
+use crate::ir::Port;
+use crate::{check, error};
+
+const EXAMPLES: &str = "\
+Examples:
+  glow-onnxifi classify -m resnet50.onnx dog.jpg
+  glow-onnxifi classify -m resnet50.onnx --labels imagenet.txt -k 5 photos/
+  glow-onnxifi classify -m vit.onnx --normalize neg1to1 --stretch list.txt --expected-file truth.txt";
+
+/// Tells what images show
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Classify {
+    /// How many classes to show for each image
+    #[arg(short = 'k', long, alias = "topk", value_name = "K", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    top_k: u32,
+    /// The names of the classes: one on each line, or as JSON
+    #[arg(short, long, value_name = "FILE")]
+    labels: Option<PathBuf>,
+    /// Subtract this from class numbers, for a model whose first classes are the background
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    label_offset: u32,
+    /// The true class of each image, by number or name; prints the accuracy
+    #[arg(long, alias = "expected-labels", value_name = "CLASSES", value_delimiter = ',')]
+    expected: Vec<String>,
+    /// The same from a file, with a class on each line
+    #[arg(long, value_name = "FILE", conflicts_with = "expected")]
+    expected_file: Option<PathBuf>,
+    /// The output with the scores, if there are several
+    #[arg(long, value_name = "NAME")]
+    output_name: Option<String>,
+    /// Show the model's own scores. Otherwise they go through softmax, unless they are probabilities already
+    #[arg(long)]
+    raw: bool,
+    /// Print a line of JSON for each image
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    images: ImageFlags,
+}
+
+/// A true class.
+enum Truth {
+    Number(i64),
+    Name(String),
+}
+
+/// What the workers share.
+struct Report<'a> {
+    flags: &'a Classify,
+    labels: Labels,
+    truths: Vec<Truth>,
+    progress: Progress,
+    images: AtomicUsize,
+    first_hits: AtomicUsize,
+    top_hits: AtomicUsize,
+}
+
+impl Classify {
+    pub fn execute(self) -> Result<usize> {
+        let job = self.images.job(Preprocessing::default())?;
+        let labels = Labels::read(self.labels.as_deref())?;
+        let truths = self.truths(&labels)?;
+        let (count, found) = (job.source.count(), truths.len());
+        let images = count.unwrap_or(found);
+        check!(found == 0 || found == images, InvalidData, "there are {images} images and {found} expected classes")?;
+
+        let [images, first_hits, top_hits] = Default::default();
+        let report =
+            Report { flags: &self, labels, truths, progress: Progress::new(count), images, first_hits, top_hits };
+        let mut executor = Executor::for_job(job);
+        executor.register_post_processor(|| &report);
+        let pipeline = executor.load()?;
+        scores_output(pipeline.session().outputs(), self.output_name.as_deref())?;
+        pipeline.feeds().for_each(|feed| console::note(format_args!("Preprocessing: {feed}")));
+        let began = Instant::now();
+        let faults = pipeline.run()?;
+        report.summarize(began, faults)?;
+        Ok(faults)
+    }
+
+    fn truths(&self, labels: &Labels) -> Result<Vec<Truth>> {
+        let words = self.expected_file.as_deref().map_or_else(|| Ok(self.expected.clone()), files::read_lines)?;
+        let truth = |word: &str| match word.parse() {
+            _ if labels.has(word) => Ok(Truth::Name(word.to_owned())),
+            Ok(number) => Ok(Truth::Number(number)),
+            Err(_) => Err(error!(InvalidData, "expected a class number or a name from --labels, found {word:?}")),
+        };
+        check!(
+            self.expected_file.is_none() || !words.is_empty(),
+            InvalidData,
+            "the file of expected classes is empty"
+        )?;
+        words.iter().map(|word| truth(word.trim())).collect()
+    }
+}
+
+impl Report<'_> {
+    fn line(&self, item: &Item, mut scores: Vec<f64>) -> Result<String> {
+        let flags = self.flags;
+        self.labels.check_count(scores.len().saturating_sub(flags.label_offset as usize))?;
+        if !flags.raw && !are_probabilities(&scores) {
+            softmax(&mut scores);
+        }
+        let best = ranked(&scores, flags.top_k as usize, flags.label_offset.into());
+        let is_true = |truth: &Truth, class: i64| match truth {
+            Truth::Number(number) => *number == class,
+            Truth::Name(name) => self.labels.name(class) == Some(name),
+        };
+        let truth = self.truths.get(item.position);
+        let rank = truth.and_then(|truth| best.iter().position(|&(class, _)| is_true(truth, class)));
+        self.images.fetch_add(1, Relaxed);
+        self.first_hits.fetch_add(usize::from(rank == Some(0)), Relaxed);
+        self.top_hits.fetch_add(usize::from(rank.is_some()), Relaxed);
+
+        if flags.json {
+            let entry = |&(class, score): &(i64, f64)| json!({"class": class, "label": self.labels.name(class), "score": values::short(score)});
+            let mut line =
+                json!({"file": item.path().to_string_lossy(), "top": best.iter().map(entry).collect::<Vec<_>>()});
+            if truth.is_some() {
+                line["correct"] = json!(rank == Some(0));
+            }
+            return Ok(format!("{line}\n"));
+        }
+        let path = console::plain(item.path().display());
+        let row = |&(class, score): &(i64, f64)| {
+            let name = self.labels.name(class).map(|name| format!("\t{}", console::plain(name)));
+            format!("{path}\t{class}\t{score:.4}{}\n", name.unwrap_or_default())
+        };
+        Ok(best.iter().map(row).collect())
+    }
+
+    fn summarize(&self, began: Instant, faults: usize) -> Result<()> {
+        self.progress.finish();
+        let (images, seconds) = (self.images.load(Relaxed), began.elapsed().as_secs_f64());
+        let unread = if faults == 0 { String::new() } else { format!("; {faults} could not be read") };
+        let count = console::counted(images, "image");
+        console::note(format_args!("{count} in {seconds:.2} s, {:.1} a second{unread}", images as f64 / seconds));
+        if self.truths.is_empty() || images == 0 {
+            return Ok(());
+        }
+        let (seen, found) = (images + faults, self.truths.len());
+        check!(seen == found, InvalidData, "there were {seen} images and {found} expected classes")?;
+        let (first, top, k) = (self.first_hits.load(Relaxed), self.top_hits.load(Relaxed), self.flags.top_k);
+        let share = |hits: usize| hits as f64 / images as f64;
+        if self.flags.json {
+            return console::print_line(
+                json!({"accuracy": {"images": images, "top_1": share(first), "top_k": share(top), "k": k}}),
+            );
+        }
+        let line = |k: u32, hits| {
+            console::print_line(format_args!("Top-{k} accuracy: {:.2}% ({hits} of {images})", 100.0 * share(hits)))
+        };
+        line(1, first)?;
+        if k > 1 { line(k, top) } else { Ok(()) }
+    }
+}
+
+impl PostProcessor for &Report<'_> {
+    fn process_outputs(&mut self, batch: &Batch<'_>) -> Result<usize> {
+        let output = scores_output(&batch.signature.outputs, self.flags.output_name.as_deref())?;
+        for (row, item) in batch.items.iter().enumerate() {
+            self.progress.advance(&self.line(item, scores(batch, output, row)?)?)?;
+        }
+        Ok(0)
+    }
+
+    fn process_failure(&mut self, item: &Item, error: &Error) -> Result<()> {
+        self.progress.fail(item, error, self.flags.json)
+    }
+}
+
+/// The output of this name, or the only one.
+pub fn scores_output(outputs: &[Port], name: Option<&str>) -> Result<usize> {
+    match (name, outputs) {
+        (Some(name), _) => find_port(outputs, name, "output"),
+        (None, [_]) => Ok(0),
+        _ => Err(error!(MissingName, "choose one of the outputs {} with --output-name", port_names(outputs))),
+    }
+}
+
+/// One image's score for each class, as real numbers.
+pub fn scores(batch: &Batch<'_>, output: usize, row: usize) -> Result<Vec<f64>> {
+    let (tensor, Port { name, quantization, .. }) = (batch.output_for(output, row)?, &batch.signature.outputs[output]);
+    let (shape, is_list) = (tensor.shape(), tensor.len() == 1 || tensor.shape().contains(&tensor.len()));
+    check!(
+        is_list && !tensor.is_empty(),
+        MismatchingShape,
+        "output {name:?}: expected a score for each class, found shape {shape:?}"
+    )?;
+    let real = |code: f64| quantization.map_or(code, |q| f64::from(q.scale) * (code - f64::from(q.zero_point)));
+    Ok(tensor.floats()?.into_iter().map(real).collect())
+}
+
+/// A lone score is left alone too, since softmax would make it 1.
+fn are_probabilities(scores: &[f64]) -> bool {
+    let is_distribution = scores.iter().all(|&score| score >= 0.0) && (scores.iter().sum::<f64>() - 1.0).abs() < 0.02;
+    is_distribution || scores.len() == 1
+}
+
+pub fn softmax(scores: &mut [f64]) {
+    let greatest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    scores.iter_mut().for_each(|score| *score = (*score - greatest).exp());
+    let sum: f64 = scores.iter().sum();
+    scores.iter_mut().for_each(|score| *score /= sum);
+}
+
+/// The `k` best classes, less `offset`, with their scores. Of equal scores the lower class comes first.
+pub fn ranked(scores: &[f64], k: usize, offset: i64) -> Vec<(i64, f64)> {
+    let mut classes: Vec<(i64, f64)> = (-offset..).zip(scores.iter().copied()).collect();
+    let order = |a: &(i64, f64), b: &(i64, f64)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+    if k < classes.len() {
+        classes.select_nth_unstable_by(k, order);
+        classes.truncate(k);
+    }
+    classes.sort_by(order);
+    classes
+}

@@ -1,0 +1,50 @@
+//! Glow's five programs, with their flags, defaults, output lines and exit status.
+
+mod dump;
+mod flags;
+mod image_flags;
+mod images;
+mod spelling;
+
+use clap::Subcommand;
+use flags::LoaderFlags;
+pub use spelling::respell;
+
+use super::console;
+use crate::check;
+use crate::error::Result;
+
+#[derive(Subcommand)]
+pub enum Program {
+    ImageClassifier(images::Classifier),
+    ObjectDetector(images::Detector),
+    /// Glow's model-runner: prints the one output of a model without inputs
+    ModelRunner(LoaderFlags),
+}
+
+impl Program {
+    /// Gives the number of faults.
+    pub fn execute(self) -> Result<usize> {
+        match self {
+            Self::ImageClassifier(program) => program.execute(),
+            Self::ObjectDetector(program) => program.execute(),
+            Self::ModelRunner(flags) => run_model(&flags).map(|()| 0),
+        }
+    }
+}
+
+fn run_model(flags: &LoaderFlags) -> Result<()> {
+    let model = flags.spec()?;
+    let session = model.open()?;
+    let (inputs, outputs) = (session.inputs().len(), session.outputs().len());
+    check!(
+        (inputs, outputs) == (0, 1),
+        InvalidModel,
+        "expected no inputs and one output, found {inputs} and {outputs}; `glow-onnxifi run` takes any model"
+    )?;
+    let began = std::time::Instant::now();
+    let result = session.run(&[])?;
+    flags.print_time(began.elapsed(), 1)?;
+    flags.dump_graphs(&model, &session)?;
+    console::print(&format!("Model: {}\n{}", model.paths[0].display(), dump::tensor(&result[0])?))
+}

@@ -1,0 +1,89 @@
+//! A model's graph on its way to the devices, as text or for Graphviz.
+
+use std::fmt::Write;
+
+use clap::ValueEnum;
+
+use crate::error::Result;
+use crate::executor::ModelSpec;
+use crate::ir::{Graph, Source, ValueId};
+use crate::loader::Loaded;
+use crate::partition::{Layout, dot_label};
+use crate::session::Session;
+use crate::{check, error, opt};
+
+pub const NOT_COMPILED: &str = "the model is only compiled when it sees its inputs; give input files or --model-input";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Stage {
+    /// In core operators, as the loader builds it
+    Loaded,
+    /// After fusion and folding
+    Optimized,
+    /// The parts that each device runs
+    Partitioned,
+}
+
+pub fn text(stage: Stage, model: &ModelSpec, session: &Session) -> Result<String> {
+    match stage {
+        Stage::Loaded => Ok(loaded(model)?.to_string()),
+        Stage::Optimized => session.describe().ok_or_else(not_compiled),
+        Stage::Partitioned => Ok(layout(session)?.to_string()),
+    }
+}
+
+pub fn dot(stage: Stage, model: &ModelSpec, session: &Session) -> Result<String> {
+    match stage {
+        Stage::Loaded => Ok(to_dot(&loaded(model)?)),
+        Stage::Optimized => Ok(to_dot(&opt::optimize(loaded(model)?)?)),
+        Stage::Partitioned => Ok(layout(session)?.to_dot()),
+    }
+}
+
+fn not_compiled() -> crate::Error {
+    error!(
+        UnsupportedShape,
+        "the model has a graph for each shape of its inputs; declare them with --model-input, or show the partitioned graph"
+    )
+}
+
+fn loaded(model: &ModelSpec) -> Result<Graph> {
+    match model.parse()? {
+        Loaded::Ready(model) => Ok(model.graph),
+        Loaded::Template(_) => Err(not_compiled()),
+    }
+}
+
+fn layout(session: &Session) -> Result<Layout> {
+    let layout = session.layout();
+    check!(!layout.partitions.is_empty(), UnsupportedShape, "{NOT_COMPILED}")?;
+    Ok(layout)
+}
+
+/// Constants are listed inside the nodes that read them.
+fn to_dot(graph: &Graph) -> String {
+    let mut dot = "digraph model {\n  node [shape=box];\n".to_owned();
+    let mut add = |id: String, shape: &str, mut lines: Vec<String>, operands: &[ValueId]| {
+        for &operand in operands {
+            let ty = graph.ty(operand).to_string();
+            let from = match graph.source(operand) {
+                Source::Input(input) => format!("in{input}"),
+                Source::Node(node) => format!("n{node}"),
+                Source::Constant(_) => {
+                    lines.push(ty);
+                    continue;
+                }
+            };
+            let _ = writeln!(dot, "  {from} -> {id} [label={}];", dot_label(&[ty]));
+        }
+        let _ = writeln!(dot, "  {id} [shape={shape}, label={}];", dot_label(&lines));
+    };
+    (0..graph.inputs().len()).for_each(|at| add(format!("in{at}"), "ellipse", vec![format!("input {at}")], &[]));
+    for (at, node) in graph.nodes().iter().enumerate() {
+        add(format!("n{at}"), "box", vec![node.op.name(), node.origin.to_string()], &node.inputs);
+    }
+    for (at, &output) in graph.outputs().iter().enumerate() {
+        add(format!("out{at}"), "ellipse", vec![format!("output {at}")], &[output]);
+    }
+    dot + "}\n"
+}

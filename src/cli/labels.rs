@@ -1,0 +1,61 @@
+//! The names of classes.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value as Json;
+
+use crate::error::{Context, Result};
+use crate::executor::files;
+use crate::{check, error};
+
+/// Names by class, or none at all.
+#[derive(Default)]
+pub struct Labels {
+    path: PathBuf,
+    names: Vec<String>,
+}
+
+impl Labels {
+    /// A name on each line, a JSON list, or a JSON object by class number, which may be a model's `id2label`.
+    pub fn read(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        let names = match files::extension(path).as_str() {
+            "json" => from_json(&files::read_text(path)?).within(|| path.display())?,
+            _ => files::read_lines(path)?,
+        };
+        check!(!names.is_empty(), InvalidData, "there are no labels in {}", path.display())?;
+        Ok(Self { path: path.to_owned(), names })
+    }
+
+    pub fn name(&self, class: i64) -> Option<&str> {
+        self.names.get(usize::try_from(class).ok()?).map(String::as_str)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.names.iter().any(|known| known == name)
+    }
+
+    /// A heading or a missing line would shift every name, so the count has to be right.
+    pub fn check_count(&self, classes: usize) -> Result<()> {
+        let (found, path) = (self.names.len(), self.path.display());
+        let advice = if found + 1 == classes { "; if class 0 is the background, add --label-offset 1" } else { "" };
+        check!(
+            found == 0 || found == classes,
+            InvalidData,
+            "the model has {classes} classes, and {path} has {found} labels{advice}"
+        )
+    }
+}
+
+fn from_json(text: &str) -> Result<Vec<String>> {
+    let document: Json = serde_json::from_str(text).map_err(|cause| error!(InvalidData, "it is not JSON: {cause}"))?;
+    let names = document.get("id2label").unwrap_or(&document);
+    let count = names.as_array().map(Vec::len).or(names.as_object().map(|map| map.len())).unwrap_or(0);
+    let name = |class: usize| {
+        let entry = names.get(class).or(names.get(class.to_string()));
+        // Keras gives each class as a pair of WordNet ID and name.
+        let name = entry.and_then(|entry| entry.as_array().and_then(|pair| pair.last()).unwrap_or(entry).as_str());
+        name.map(str::to_owned).ok_or_else(|| error!(InvalidData, "expected a name for class {class}, found none"))
+    };
+    (0..count).map(name).collect()
+}

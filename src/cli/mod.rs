@@ -1,0 +1,102 @@
+//! The `glow-onnxifi` command. `docs/command-line.md` is its manual.
+
+mod bench;
+mod classify;
+mod console;
+mod detect;
+mod devices;
+mod glow;
+mod graphs;
+mod inspect;
+mod labels;
+mod run;
+mod values;
+
+use std::ffi::OsString;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::error::Result;
+use crate::runtime::contain_panic;
+
+const FAILURE: u8 = 1;
+const USAGE: u8 = 2;
+
+const EXAMPLES: &str = "\
+Examples:
+  glow-onnxifi classify -m resnet50.onnx --labels imagenet.txt photos/
+  glow-onnxifi run -m model.onnx inputs.npz -o outputs.npz
+  glow-onnxifi bench -m model.onnx
+  glow-onnxifi inspect -m model.onnx";
+
+/// Runs, measures and inspects ONNX and Caffe2 models
+#[derive(Parser)]
+#[command(name = "glow-onnxifi", bin_name = "glow-onnxifi", version, after_help = EXAMPLES)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Run),
+    Classify(classify::Classify),
+    Detect(detect::Detect),
+    Bench(bench::Bench),
+    Inspect(inspect::Inspect),
+    Devices(devices::Devices),
+    /// Prints a script that completes these commands in a shell
+    #[command(after_help = "Example:\n  source <(glow-onnxifi completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+    #[command(flatten)]
+    Glow(Box<glow::Program>),
+}
+
+/// Runs a command line, whose first word is the program, and gives the exit status. It never ends the process.
+pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+    let arguments = glow::respell(&CommandLine::command(), arguments.into_iter().map(Into::into).collect());
+    let command = match CommandLine::try_parse_from(arguments) {
+        Ok(line) => line.command,
+        Err(message) => {
+            let _ = message.print();
+            return if message.use_stderr() { USAGE } else { 0 };
+        }
+    };
+    match contain_panic(|| command.execute()).flatten() {
+        Ok(status) => status,
+        Err(error) if console::is_closed_pipe(&error) => 0,
+        Err(error) => {
+            console::report(&error);
+            FAILURE
+        }
+    }
+}
+
+impl Command {
+    fn execute(self) -> Result<u8> {
+        let status = |faults: usize| if faults == 0 { 0 } else { FAILURE };
+        match self {
+            Self::Classify(command) => return command.execute().map(status),
+            Self::Detect(command) => return command.execute().map(status),
+            // Glow's status is the count itself, which must not wrap around to success.
+            Self::Glow(program) => return program.execute().map(|faults| faults.try_into().unwrap_or(u8::MAX)),
+            Self::Run(command) => command.execute()?,
+            Self::Bench(command) => command.execute()?,
+            Self::Inspect(command) => command.execute()?,
+            Self::Devices(command) => command.execute()?,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut CommandLine::command(), "glow-onnxifi", &mut script);
+                console::print(&String::from_utf8_lossy(&script))?;
+            }
+        }
+        Ok(0)
+    }
+}
+
+#[test]
+fn no_two_flags_collide() {
+    CommandLine::command().debug_assert();
+}

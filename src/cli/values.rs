@@ -1,0 +1,137 @@
+//! A run's inputs from tensor files, and its outputs as named tensors.
+
+use std::path::PathBuf;
+
+use serde_json::{Value as Json, json};
+
+use crate::error::Result;
+use crate::executor::{find_port, port_names, tensor_file};
+use crate::ir::Port;
+use crate::tensor::{DType, Input, Number, Tensor, Type, Value};
+use crate::{check, error};
+
+/// The value that the files give each port. Tensors go by name, and those without one to the remaining ports in
+/// order. `name.0`, `name.1` and so on are a sequence.
+pub fn read(ports: &[Port], arguments: &[PathBuf]) -> Result<Vec<Option<Value>>> {
+    let mut values: Vec<Option<Value>> = vec![None; ports.len()];
+    let (mut unnamed, mut members) = (Vec::new(), Vec::new());
+    for argument in arguments {
+        let tensors = tensor_file::read_argument(argument)?;
+        let is_alone = tensors.len() == 1;
+        for (name, tensor) in tensors {
+            // NumPy calls arrays arr_0, arr_1 and so on if they were saved without names.
+            let is_known = |name: &String| ports.iter().any(|port| port.name == *name);
+            let Some(name) = name.filter(|name| is_known(name) || !name.starts_with("arr_")) else {
+                unnamed.push(tensor);
+                continue;
+            };
+            match (find_port(ports, &name, "input"), member_of(ports, &name)) {
+                (Ok(at), _) => {
+                    let earlier = values[at].replace(Value::Tensor(tensor));
+                    check!(earlier.is_none(), InvalidName, "input {name:?} is given twice")?;
+                }
+                (Err(_), Some(place)) => members.push((place, tensor)),
+                (Err(error), None) if is_alone => return Err(error.within(argument.display())),
+                (Err(_), None) => {
+                    super::console::note(format_args!("note: {name:?} in {} is not an input", argument.display()))
+                }
+            }
+        }
+    }
+    members.sort_by_key(|(place, _)| *place);
+    for sequence in members.chunk_by(|a, b| a.0.0 == b.0.0) {
+        let tensors: Vec<Tensor> = sequence.iter().map(|(_, tensor)| tensor.clone()).collect();
+        values[sequence[0].0.0] = Some(Value::Sequence(tensors.into()));
+    }
+    for tensor in unnamed {
+        let surplus = || error!(InvalidName, "there are more tensors than inputs, which are {}", port_names(ports));
+        *values.iter_mut().find(|value| value.is_none()).ok_or_else(surplus)? = Some(Value::Tensor(tensor));
+    }
+    Ok(values)
+}
+
+/// The port and the position in its sequence.
+fn member_of(ports: &[Port], name: &str) -> Option<(usize, usize)> {
+    let (name, index) = name.rsplit_once('.')?;
+    let port = ports.iter().position(|port| port.name == name && !matches!(port.ty, Type::Tensor(_)))?;
+    Some((port, index.parse().ok()?))
+}
+
+/// The inputs of a run. `missing` supplies or refuses those that are neither given nor optional.
+pub fn complete(
+    ports: &[Port],
+    values: Vec<Option<Value>>,
+    missing: &mut dyn FnMut(&Port) -> Result<Value>,
+) -> Result<Vec<Input<'static>>> {
+    let value = |(port, value): (&Port, Option<Value>)| match (value, &port.ty) {
+        (Some(value), _) => Ok(value),
+        (None, Type::Optional(_)) => Ok(Value::None),
+        (None, _) => missing(port),
+    };
+    ports.iter().zip(values).map(value).map(|value| value.map(Input::Owned)).collect()
+}
+
+/// The inputs of a run, all from files.
+pub fn inputs(ports: &[Port], arguments: &[PathBuf]) -> Result<Vec<Input<'static>>> {
+    complete(ports, read(ports, arguments)?, &mut |Port { name, ty, .. }| {
+        Err(error!(MissingName, "input {name:?} ({}) has no value; give it one as {name}=FILE", ty.dtype()))
+    })
+}
+
+/// An output as tensors, named as [`read`] takes them.
+pub fn named(port: &Port, value: &Value) -> Vec<(String, Tensor)> {
+    match value {
+        Value::Tensor(tensor) => vec![(port.name.clone(), tensor.clone())],
+        Value::Sequence(tensors) => {
+            tensors.iter().zip(0..).map(|(tensor, at)| (format!("{}.{at}", port.name), tensor.clone())).collect()
+        }
+        Value::None => Vec::new(),
+    }
+}
+
+/// The elements in row-major order. JSON has no numbers for NaN and the infinities, so those are strings.
+pub fn to_json(tensor: &Tensor) -> Result<Json> {
+    let element = |number| match number {
+        Number::Float(value) if !value.is_finite() => json!(value.to_string()),
+        Number::Float(value) if tensor.dtype() == DType::F64 => json!(value),
+        Number::Float(value) => short(value),
+        Number::Int(value) if tensor.dtype() == DType::Bool => json!(value != 0),
+        Number::Int(value) => json!(value),
+    };
+    let values = match tensor.strings() {
+        Ok(strings) => json!(strings),
+        Err(_) => tensor.numbers()?.iter().map(element).collect(),
+    };
+    Ok(json!({"type": tensor.dtype().name(), "shape": tensor.shape(), "values": values}))
+}
+
+/// With only the digits that float32 has.
+pub fn short(value: f64) -> Json {
+    json!((value as f32).to_string().parse::<f64>().ok())
+}
+
+/// Makes the names of files from those of images and outputs, never the same one twice.
+#[derive(Default)]
+pub struct FileNames(std::collections::HashMap<String, usize>);
+
+impl FileNames {
+    /// Leaves room for an extension within the 255 bytes that file systems allow.
+    const LONGEST: usize = 200;
+
+    pub fn unique(&mut self, stem: &str) -> String {
+        let stem = &stem[..stem.floor_char_boundary(Self::LONGEST)];
+        // Some file systems ignore case.
+        let uses = self.0.entry(stem.to_lowercase()).and_modify(|uses| *uses += 1).or_insert(1);
+        if *uses == 1 {
+            stem.to_owned()
+        } else {
+            let next = format!("{stem}-{uses}");
+            self.unique(&next)
+        }
+    }
+}
+
+/// An output's name as a part of a file's name.
+pub fn file_safe(name: &str) -> String {
+    name.replace(|c: char| !c.is_alphanumeric(), "_")
+}

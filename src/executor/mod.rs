@@ -1,0 +1,100 @@
+//! Runs a model over image files: the framework behind `classify`, `detect` and Glow's image programs.
+//!
+//! An [`Executor`] parses a command line, loads and compiles the model once, and deals mini-batches to worker
+//! threads. Each worker decodes its batch and runs it, so decoding overlaps inference. What a program does with the
+//! results is an extension. `examples/extensions.rs` adds one of each kind.
+//!
+//! ```
+//! use onnxifi::executor::{Batch, Executor, PostProcessor};
+//!
+//! struct Print;
+//!
+//! impl PostProcessor for Print {
+//!     fn process_outputs(&mut self, batch: &Batch<'_>) -> onnxifi::Result<usize> {
+//!         println!("{:?}: {:?}", batch.items[0].path(), batch.output_for(0, 0)?);
+//!         Ok(0)
+//!     }
+//! }
+//!
+//! let arguments = ["print", "-m", "c-examples/digits/digits.onnx", "c-examples/digits/sample-3.pgm"];
+//! let mut executor = Executor::new("print", arguments)?;
+//! executor.register_post_processor(|| Print);
+//! assert_eq!(executor.execute_network()?, 0);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod batch;
+mod extensions;
+mod feed;
+pub mod files;
+mod image_flags;
+mod job;
+mod model_flags;
+mod picture;
+mod pipeline;
+mod preprocessing;
+pub mod tensor_file;
+mod workers;
+
+use std::ffi::OsString;
+
+pub use batch::{Batch, Item, find_port, port_names};
+use clap::{Args, FromArgMatches};
+use extensions::Factories;
+pub use extensions::{LoaderExtension, PostProcessor, PreProcessor};
+pub use feed::Feed;
+pub use image_flags::{ImageFlags, PreprocessingFlags};
+pub use job::{ImageInput, Job, Source};
+pub use model_flags::{ModelFlags, ModelSpec, OptionFlags};
+pub use picture::{Picture, Region};
+pub use pipeline::Pipeline;
+pub use preprocessing::{ArrayForm, ChannelOrder, FileKind, Filter, Fit, Layout, Preprocessing, Statistics};
+
+use crate::error::Result;
+
+/// A job and the extensions that take part in it.
+///
+/// Extensions are registered as factories. Every worker thread makes its own instances, and those of one kind are
+/// called in the order of registration.
+pub struct Executor<'a> {
+    job: Job,
+    factories: Factories<'a>,
+}
+
+impl<'a> Executor<'a> {
+    /// Parses a command line whose first word is the program. It takes the flags that `classify` and `detect` share.
+    /// [`clap::Error::exit`] prints the error, or the help that was asked for.
+    pub fn new(name: &str, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, clap::Error> {
+        let mut command = ImageFlags::augment_args(clap::Command::new(name.to_owned()));
+        let matches = command.try_get_matches_from_mut(arguments.into_iter().map(Into::into))?;
+        let job = ImageFlags::from_arg_matches(&matches)?.job(Preprocessing::default());
+        Ok(Self::for_job(job.map_err(|error| command.error(clap::error::ErrorKind::InvalidValue, error))?))
+    }
+
+    /// For a program with a command line of its own.
+    pub fn for_job(job: Job) -> Self {
+        Self { job, factories: Factories::default() }
+    }
+
+    pub fn register_loader_extension<T: LoaderExtension + 'a>(&mut self, make: impl Fn() -> T + Sync + 'a) {
+        self.factories.loaders.push(Box::new(move || Box::new(make())));
+    }
+
+    pub fn register_pre_processor<T: PreProcessor + 'a>(&mut self, make: impl Fn() -> T + Sync + 'a) {
+        self.factories.pre_processors.push(Box::new(move || Box::new(make())));
+    }
+
+    pub fn register_post_processor<T: PostProcessor + 'a>(&mut self, make: impl Fn() -> T + Sync + 'a) {
+        self.factories.post_processors.push(Box::new(move || Box::new(make())));
+    }
+
+    /// Loads, compiles and runs. Gives the number of faults: unreadable files and what the post-processors counted.
+    pub fn execute_network(self) -> Result<usize> {
+        self.load()?.run()
+    }
+
+    /// Loads and compiles, for a program that wants to see the model before it runs.
+    pub fn load(self) -> Result<Pipeline<'a>> {
+        Pipeline::new(self.job, self.factories)
+    }
+}

@@ -1,0 +1,206 @@
+//! Decodes, turns and resizes images. Every picture is 8-bit RGBA, whose alpha nothing reads.
+
+use std::fmt::Display;
+use std::io::Cursor;
+
+use fast_image_resize::images::{Image, ImageRef};
+use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage, RgbaImage};
+use zune_jpeg::zune_core::bytestream::ZCursor;
+use zune_jpeg::zune_core::colorspace::ColorSpace;
+use zune_jpeg::zune_core::options::DecoderOptions;
+use zune_jpeg::{JpegDecoder, JpegScale};
+
+use super::{Filter, Fit};
+use crate::error::{Error, Result};
+use crate::{check, error};
+
+/// A decoded image of this many pixels takes 1 GiB.
+const MAX_PIXELS: u64 = 1 << 28;
+
+/// A JPEG is decoded at a reduced size only if resizing still shrinks it this much, which hides the difference.
+const REDUCING_GAP: f64 = 1.5;
+
+/// An upright image.
+pub struct Picture {
+    pub pixels: RgbaImage,
+    /// Whether the file had one channel.
+    pub is_grey: bool,
+    pub region: Region,
+}
+
+/// The part of an upright image that a model sees, in the image's own pixels.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Region {
+    pub left: f64,
+    pub top: f64,
+    pub width: f64,
+    pub height: f64,
+    /// The width and height that the part was resized to.
+    pub resized: (u32, u32),
+}
+
+/// The width and height to make, and how.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub size: (u32, u32),
+    pub fit: Fit,
+    pub filter: Filter,
+}
+
+/// An image as its file stores it.
+struct Stored {
+    pixels: RgbaImage,
+    /// Before any reduction by the decoder.
+    size: (u32, u32),
+    /// How many times smaller the decoder made it. The last row and column may then cover less than the others.
+    reduction: f64,
+    orientation: Orientation,
+    is_grey: bool,
+}
+
+impl Picture {
+    /// Decodes at full size. The contents tell the format.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        Self::decode_to(bytes, None)
+    }
+
+    pub(super) fn decode_to(bytes: &[u8], target: Option<Target>) -> Result<Self> {
+        check!(!bytes.is_empty(), InvalidData, "the file is empty")?;
+        let stored = if bytes.starts_with(&[0xFF, 0xD8]) { decode_jpeg(bytes, target)? } else { decode_other(bytes)? };
+        let Stored { mut pixels, size, reduction, orientation, is_grey } = stored;
+        let upright = turned(size, orientation);
+        // Resized before it is turned, while it is large. A centred part is the same either way.
+        if let Some(target) = target.filter(|target| target.size != upright) {
+            let resized = turned(target.size, orientation);
+            pixels = resize(
+                &pixels,
+                reduction,
+                Region::within(size, Some(Target { size: resized, ..target })),
+                target.filter,
+            )?;
+        }
+        let mut image = DynamicImage::ImageRgba8(pixels);
+        image.apply_orientation(orientation);
+        Ok(Self { pixels: image.into_rgba8(), is_grey, region: Region::within(upright, target) })
+    }
+}
+
+impl Region {
+    fn within(size: (u32, u32), target: Option<Target>) -> Self {
+        let whole = (f64::from(size.0), f64::from(size.1));
+        let resized = target.map_or(size, |target| target.size);
+        let (width, height) = match target {
+            Some(Target { fit: Fit::Crop(fraction), .. }) if resized != size => {
+                let wanted = (f64::from(resized.0), f64::from(resized.1));
+                let scale = fraction * (whole.0 / wanted.0).min(whole.1 / wanted.1);
+                (whole.0.min(wanted.0 * scale), whole.1.min(wanted.1 * scale))
+            }
+            _ => whole,
+        };
+        Self { left: (whole.0 - width) / 2.0, top: (whole.1 - height) / 2.0, width, height, resized }
+    }
+
+    /// How many times smaller resizing makes it, along the axis where that is least.
+    fn shrinkage(&self) -> f64 {
+        (self.width / f64::from(self.resized.0)).min(self.height / f64::from(self.resized.1))
+    }
+}
+
+fn turned((width, height): (u32, u32), orientation: Orientation) -> (u32, u32) {
+    use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+    let swaps = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+    if swaps { (height, width) } else { (width, height) }
+}
+
+fn check_size((width, height): (u32, u32)) -> Result<()> {
+    let is_fine = (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height)));
+    check!(is_fine, InvalidData, "expected from 1 to {MAX_PIXELS} pixels, found {width}x{height}")
+}
+
+fn damaged(cause: impl Display) -> Error {
+    error!(InvalidData, "the image is damaged: {}", cause.to_string().trim())
+}
+
+fn decode_jpeg(bytes: &[u8], target: Option<Target>) -> Result<Stored> {
+    // A file that was cut short would otherwise come out partly grey. Others are forgiven their small faults.
+    let lacks_its_end = !bytes.ends_with(&[0xFF, 0xD9]);
+    let options = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
+    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options.set_strict_mode(false));
+    decoder.decode_headers().map_err(damaged)?;
+    let size = decoder.dimensions().map_or((0, 0), |(width, height)| (width as u32, height as u32));
+    check_size(size)?;
+    let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
+    let orientation = orientation.unwrap_or(Orientation::NoTransforms);
+
+    let shrinkage = Region::within(turned(size, orientation), target).shrinkage();
+    let scales = [(8.0, JpegScale::Eighth), (4.0, JpegScale::Quarter), (2.0, JpegScale::Half)];
+    let scale = scales.into_iter().find(|(factor, _)| shrinkage >= factor * REDUCING_GAP);
+    let (reduction, scale) = scale.unzip();
+    let stored = decoder.input_colorspace();
+    // The decoder does not add alpha to files that are stored as RGB.
+    let colors = if stored == Some(ColorSpace::RGB) { ColorSpace::RGB } else { ColorSpace::RGBA };
+    decoder.set_options(
+        decoder.options().jpeg_set_out_colorspace(colors).jpeg_set_scale(scale).set_strict_mode(lacks_its_end),
+    );
+    let samples = decoder
+        .decode()
+        .map_err(|cause| if cause.is_recoverable_eof() { damaged("it is cut short") } else { damaged(cause) })?;
+    let (width, height) = decoder.output_dimensions().map_or((0, 0), |(width, height)| (width as u32, height as u32));
+    let pixels = match colors {
+        ColorSpace::RGB => RgbImage::from_raw(width, height, samples).map(|rgb| DynamicImage::from(rgb).into_rgba8()),
+        _ => RgbaImage::from_raw(width, height, samples),
+    };
+    let pixels = pixels.ok_or_else(|| damaged("its pixels do not fill its size"))?;
+    Ok(Stored {
+        pixels,
+        size,
+        reduction: reduction.unwrap_or(1.0),
+        orientation,
+        is_grey: stored == Some(ColorSpace::Luma),
+    })
+}
+
+fn decode_other(bytes: &[u8]) -> Result<Stored> {
+    let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(damaged)?;
+    let is_known = reader.format().is_some_and(|format| format.reading_enabled());
+    check!(is_known, InvalidData, "expected a JPEG, PNG, WebP, BMP or PPM image, found something else")?;
+    let mut decoder = reader.into_decoder().map_err(damaged)?;
+    let (size, is_grey) = (decoder.dimensions(), !decoder.color_type().has_color());
+    check_size(size)?;
+    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    Ok(Stored {
+        pixels: DynamicImage::from_decoder(decoder).map_err(damaged)?.into_rgba8(),
+        size,
+        reduction: 1.0,
+        orientation,
+        is_grey,
+    })
+}
+
+/// `region` is in pixels from before the reduction.
+fn resize(source: &RgbaImage, reduction: f64, region: Region, filter: Filter) -> Result<RgbaImage> {
+    let failed = |cause: &dyn Display| error!(InvalidData, "cannot resize the image: {cause}");
+    let (width, height) = (f64::from(source.width()), f64::from(source.height()));
+    let (left, top) = (region.left / reduction, region.top / reduction);
+    let algorithm = match filter {
+        Filter::Nearest => ResizeAlg::Nearest,
+        Filter::Bilinear => ResizeAlg::Convolution(FilterType::Bilinear),
+        Filter::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
+    };
+    let options = ResizeOptions::new().resize_alg(algorithm).use_alpha(false);
+    let options = options.crop(
+        left,
+        top,
+        (region.width / reduction).min(width - left),
+        (region.height / reduction).min(height - top),
+    );
+
+    check_size(region.resized)?;
+    let from =
+        ImageRef::new(source.width(), source.height(), source, PixelType::U8x4).map_err(|cause| failed(&cause))?;
+    let mut resized = Image::new(region.resized.0, region.resized.1, PixelType::U8x4);
+    Resizer::new().resize(&from, &mut resized, &options).map_err(|cause| failed(&cause))?;
+    RgbaImage::from_raw(region.resized.0, region.resized.1, resized.into_vec()).ok_or_else(|| failed(&"no pixels"))
+}

@@ -1,0 +1,151 @@
+//! Turns a job into a compiled model, a source for each of its inputs and a number of workers.
+
+use super::extensions::{Extensions, Factories};
+use super::workers::{Groups, Workers};
+use super::{Feed, ImageInput, Job, Preprocessing, Source, find_port};
+use crate::error::Result;
+use crate::ir::Signature;
+use crate::loader::{Loaded, Model};
+use crate::session::Session;
+use crate::tensor::{Input, Tensor, Value};
+use crate::{check, error};
+
+const GPU_BATCH_SIZE: usize = 32;
+
+/// A compiled model that is ready to run its job.
+pub struct Pipeline<'a> {
+    session: Session,
+    slots: Vec<Slot>,
+    source: Source,
+    batch_size: usize,
+    workers: usize,
+    factories: Factories<'a>,
+    /// The calling thread's, which have already seen the model.
+    extensions: Extensions<'a>,
+}
+
+/// Where one input of the model gets its values.
+pub(super) enum Slot {
+    /// From the item's file of this number.
+    File(usize, Box<Feed>),
+    Constant(Tensor),
+}
+
+impl<'a> Pipeline<'a> {
+    pub(super) fn new(job: Job, factories: Factories<'a>) -> Result<Self> {
+        let Job { mut model, images, constants, source, batch_size, workers } = job;
+        let on_host = model.options.backend.is_host();
+        let batch_size = batch_size.unwrap_or(if on_host { 1 } else { GPU_BATCH_SIZE }).max(1);
+        let cores = model.threads();
+        let batches = source.count().map(|count| count.div_ceil(batch_size).max(1));
+        // A whole run on each core beats sharing each run. With little work, one decodes while the other has all cores.
+        let fills_cores = batches.is_some_and(|batches| batches >= cores);
+        let workers = workers.unwrap_or(if fills_cores || !on_host { cores } else { cores.min(2) });
+        let workers = workers.clamp(1, batches.unwrap_or(usize::MAX));
+        if on_host && workers >= cores {
+            model.options.num_threads = 1;
+        }
+        model.options.max_active_requests = model.options.max_active_requests.max(workers);
+
+        let mut extensions = factories.make();
+        let session = if extensions.loaders.is_empty() {
+            model.open()?
+        } else {
+            let mut graph = match model.parse()? {
+                Loaded::Ready(graph) => *graph,
+                Loaded::Template(template) => {
+                    template.instantiate(&blanks(&slots(template.signature(), &images, &constants)?)?)?.0
+                }
+            };
+            for loader in &mut extensions.loaders {
+                graph = loader.post_model_load(graph)?;
+            }
+            let Model { signature, graph } = graph;
+            Session::from_model(Model { signature, graph: graph.detached()? }, &model.options)?
+        };
+        let slots = slots(session.signature(), &images, &constants)?;
+        let batch_size = fixed_rows(&slots).unwrap_or(batch_size);
+        Ok(Self { session, slots, source, batch_size, workers, factories, extensions })
+    }
+
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// How files become tensors, in the order of the model's inputs.
+    pub fn feeds(&self) -> impl Iterator<Item = &Feed> {
+        feeds(&self.slots)
+    }
+
+    /// Changes the preprocessing of every image input, for a program whose defaults depend on the model.
+    pub fn set_preprocessing(&mut self, preprocessing: &Preprocessing) -> Result<()> {
+        for (slot, port) in self.slots.iter_mut().zip(self.session.inputs()) {
+            if let Slot::File(_, feed) = slot {
+                **feed = Feed::new(port, preprocessing)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn workers(&self) -> usize {
+        self.workers
+    }
+
+    pub fn batch_size(&self) -> usize {
+        self.batch_size
+    }
+
+    /// Runs the job. Gives the number of faults: unreadable files and what the post-processors counted.
+    pub fn run(self) -> Result<usize> {
+        let Self { session, slots, source, batch_size, workers, factories, mut extensions } = self;
+        let groups: Groups = match source {
+            Source::Files(items) => {
+                let mut items = items.into_iter().peekable();
+                Box::new(std::iter::from_fn(move || {
+                    items.peek()?;
+                    Some(Ok(items.by_ref().take(batch_size).collect()))
+                }))
+            }
+            Source::Stream(groups) => Box::new(groups.map(|group| Ok(group?.into_iter().map(|f| vec![f]).collect()))),
+        };
+        Workers::new(&session, &slots, groups, workers).run(&factories, &mut extensions)
+    }
+}
+
+fn slots(signature: &Signature, images: &[ImageInput], constants: &[(String, Tensor)]) -> Result<Vec<Slot>> {
+    let ports = &signature.inputs;
+    let mut slots: Vec<Option<Slot>> = ports.iter().map(|_| None).collect();
+    for (name, tensor) in constants {
+        slots[find_port(ports, name, "input")?] = Some(Slot::Constant(tensor.clone()));
+    }
+    for (file, image) in images.iter().enumerate() {
+        let at = match &image.name {
+            Some(name) => find_port(ports, name, "input")?,
+            None => slots
+                .iter()
+                .position(Option::is_none)
+                .ok_or_else(|| error!(InvalidName, "no input is left for images"))?,
+        };
+        check!(slots[at].is_none(), InvalidName, "input {:?} is given twice", ports[at].name)?;
+        slots[at] = Some(Slot::File(file, Feed::new(&ports[at], &image.preprocessing)?.into()));
+    }
+    let missing = |name| error!(MissingName, "input {name:?} has no value; give it one with --input {name}=FILE");
+    slots.into_iter().zip(ports).map(|(slot, port)| slot.ok_or_else(|| missing(&port.name))).collect()
+}
+
+fn feeds(slots: &[Slot]) -> impl Iterator<Item = &Feed> {
+    slots.iter().filter_map(|slot| if let Slot::File(_, feed) = slot { Some(&**feed) } else { None })
+}
+
+pub(super) fn fixed_rows(slots: &[Slot]) -> Option<usize> {
+    feeds(slots).find_map(Feed::fixed_rows)
+}
+
+/// Inputs that show a model the shapes to come.
+fn blanks(slots: &[Slot]) -> Result<Vec<Input<'static>>> {
+    let blank = |slot: &Slot| match slot {
+        Slot::File(_, feed) => feed.blank(),
+        Slot::Constant(tensor) => Ok(tensor.clone()),
+    };
+    slots.iter().map(|slot| Ok(Input::Owned(Value::Tensor(blank(slot)?)))).collect()
+}

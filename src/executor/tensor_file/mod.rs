@@ -1,0 +1,92 @@
+//! Tensors in files: NumPy's `.npy` and `.npz`, safetensors and ONNX's `.pb`.
+
+mod numpy;
+mod safe;
+
+use std::path::Path;
+
+use bytes::Bytes;
+use clap::ValueEnum;
+pub use numpy::{decode as decode_npy, is_npy};
+
+use super::files;
+use crate::error::{Context, Result};
+use crate::loader;
+use crate::tensor::Tensor;
+use crate::{check, error};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Npy,
+    Npz,
+    Safetensors,
+    Pb,
+}
+
+impl Format {
+    /// The format that a file's extension names.
+    pub fn of(path: &Path) -> Option<Self> {
+        Self::from_str(&files::extension(path), true).ok()
+    }
+
+    pub fn extension(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+/// The tensors of a file, each with its name if the format has names.
+pub fn read(path: &Path) -> Result<Vec<(Option<String>, Tensor)>> {
+    let bytes = Bytes::from(files::read(path)?);
+    let named =
+        |tensors: Vec<(String, Tensor)>| tensors.into_iter().map(|(name, tensor)| (Some(name), tensor)).collect();
+    let tensors = match Format::of(path) {
+        _ if is_npy(&bytes) => decode_npy(bytes).map(|tensor| vec![(None, tensor)]),
+        Some(Format::Npy) => Err(error!(InvalidData, "it is not a NumPy array")),
+        Some(Format::Npz) => numpy::decode_archive(&bytes).map(named),
+        Some(Format::Safetensors) => safe::decode(&bytes).map(named),
+        Some(Format::Pb) => {
+            loader::decode_onnx_tensor(bytes).map(|(name, tensor)| vec![(Some(name).filter(|n| !n.is_empty()), tensor)])
+        }
+        None => Err(error!(InvalidData, "expected a .npy, .npz, .safetensors or .pb file")),
+    };
+    tensors.within(|| path.display())
+}
+
+/// Reads `FILE`, or `NAME=FILE`, which names the file's one tensor.
+pub fn read_argument(argument: &Path) -> Result<Vec<(Option<String>, Tensor)>> {
+    let Some((name, path)) = argument.to_str().and_then(|text| text.split_once('=')).filter(|_| !argument.exists())
+    else {
+        return read(argument);
+    };
+    let mut tensors = read(Path::new(path))?;
+    if tensors.len() > 1 {
+        tensors.retain(|(own, _)| own.as_deref() == Some(name));
+    }
+    let (_, tensor) = tensors.pop().ok_or_else(|| error!(MissingName, "{path} has no tensor {name:?}"))?;
+    Ok(vec![(Some(name.to_owned()), tensor)])
+}
+
+pub fn write(path: &Path, format: Format, tensors: &[(String, Tensor)]) -> Result<()> {
+    let only = || {
+        let (count, extension) = (tensors.len(), format.extension());
+        check!(
+            count == 1,
+            InvalidOption,
+            "a .{extension} file holds one tensor, and there are {count}; write a .npz file or a folder"
+        )?;
+        Ok(&tensors[0])
+    };
+    let bytes = match format {
+        Format::Npy => only().and_then(|(_, tensor)| numpy::encode(tensor)),
+        Format::Npz => numpy::encode_archive(tensors),
+        Format::Safetensors => safe::encode(tensors),
+        Format::Pb => only().map(|(name, tensor)| loader::encode_onnx_tensor(name, tensor)),
+    };
+    files::write(path, &bytes.within(|| path.display())?)
+}
+
+/// Numbers between commas or white space.
+pub fn parse_numbers(text: &str) -> Result<Vec<f64>> {
+    let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+    words.map(|word| word.parse().map_err(|_| error!(InvalidData, "expected a number, found {word:?}"))).collect()
+}
