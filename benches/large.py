@@ -1,11 +1,13 @@
 """Loads a DLRM that fits on no single device: `python -m benches.large FOLDER`.
 
 The folder gets eight tables in safetensors shards, unless it has them, and two models that use them: one with
-offline inputs, and one whose external data are those same files. Each measurement runs in a new process.
+offline inputs, and one whose external data are those same files. Each measurement runs in a new process, and
+reads from the disk rather than the page cache.
 """
 
 import argparse
 import multiprocessing
+import os
 import re
 import time
 from collections.abc import Callable
@@ -70,7 +72,11 @@ def load(model: Path, rows: int, **options: Any) -> tuple[float, int, Array | No
     return seconds, peak_bytes(), score
 
 
-def apart(work: Callable[[], Any]) -> Any:
+def apart(work: Callable[[], Any], folder: Path) -> Any:
+    for shard in folder.glob("*.safetensors"):
+        with shard.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(work).result()
 
@@ -83,18 +89,17 @@ def main() -> None:
     options = parser.parse_args()
     folder, rows = options.folder, int(options.gigabytes * 1e9) // (TABLES * WIDTH * 4)
     folder.mkdir(parents=True, exist_ok=True)
-    apart(partial(write_models, folder, rows))
+    apart(partial(write_models, folder, rows), folder)
     if options.prepare:
         return
     four = {"num_devices": 4, "cpu_memory": int(options.gigabytes * 1e9 * DEVICE_SHARE) // 1024}
-    # The first also brings the files into the page cache, for all that follow.
     ways = {
-        "One device (first to read the files)": partial(load, folder / "external.onnx", rows),
+        "One device": partial(load, folder / "external.onnx", rows),
         "Reading the files": partial(read_files, folder),
         "Four devices, safetensors": partial(load, folder / "offline.onnx", rows, weights=folder, **four),
         "Four devices, external data": partial(load, folder / "external.onnx", rows, **four),
     }
-    results = {title: apart(work) for title, work in ways.items()}
+    results = {title: apart(work, folder) for title, work in ways.items()}
     (_, _, expected), (reading, _, _) = list(results.values())[:2]
     table = []
     for title, (seconds, peak, score) in results.items():

@@ -99,7 +99,7 @@ class Graph:
 
 
 @contextlib.contextmanager
-def load(model, device_kind):
+def load(model, device_kind, weights=None, properties=()):
     """Yields a `Graph` of the serialized `model`, and releases every handle afterwards."""
     with contextlib.ExitStack() as releases:
         call("onnxSetOption", b"glow_onnxifi_backend", device_kind.encode())
@@ -113,6 +113,7 @@ def load(model, device_kind):
         backend, graph = c_void_p(), c_void_p()
         call("onnxInitBackend", c_void_p(ids[ONNX_ID]), None, byref(backend))
         releases.callback(call, "onnxReleaseBackend", backend)
-        call("onnxInitGraph", backend, None, c_size_t(len(model)), model, 0, None, byref(graph), 0, None)
+        listed, given = (c_uint64 * (len(properties) + 1))(*properties), descriptors(weights or {})
+        call("onnxInitGraph", backend, listed, c_size_t(len(model)), model, *given, byref(graph), 0, None)
         releases.callback(call, "onnxReleaseGraph", graph)
         yield Graph(graph)

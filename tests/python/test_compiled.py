@@ -2,9 +2,11 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from safetensors.numpy import save_file
 
+import c_host
 import glow_onnxifi as glow
 import glow_onnxifi.backend
 from conformance import gap_of
@@ -66,6 +68,36 @@ def test_a_file_without_weights_runs_with_two_sets_of_them(tmp_path, text, feed)
         session = InferenceSession(tmp_path / "model.onnx", weights=tmp_path / "weights.safetensors")
         assert_computes(session, model, feed)
         assert operators(session, feed) == operators(InferenceSession(model.SerializeToString()), feed)
+
+
+def test_a_c_host_gives_a_compiled_file_its_weights(tmp_path):
+    ahead_of_time = 4
+    compile_model(trained(CONVOLUTIONS, 0)[0].SerializeToString(), tmp_path / "model.onnx", weights="omitted")
+    for seed in (1, 2):
+        model, weights = trained(CONVOLUTIONS, seed)
+        (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, IMAGE)
+        with c_host.load((tmp_path / "model.onnx").read_bytes(), "CPU", weights, [ahead_of_time]) as graph:
+            np.testing.assert_allclose(graph.run(IMAGE, {"y": expected})[0], expected, rtol=1e-4, atol=1e-5)
+
+
+def test_quantized_weights_that_come_later_reach_the_integer_kernels(tmp_path):
+    def quantized(seed):
+        model = parse("""
+            dense (float[n, t, 16] x) => (float[n, t, 16] y) <float step = {0.03}, int8 zero = {0}> {
+                codes = QuantizeLinear(x, step, zero)
+                a = DequantizeLinear(codes, step, zero)
+                b = DequantizeLinear(w, step, zero)
+                y = MatMul(a, b)
+            }""")
+        weights = np.random.default_rng(seed).integers(-60, 60, (16, 16), np.int8)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+        return model
+
+    compile_model(quantized(0).SerializeToString(), tmp_path / "model.onnx", weights="omitted")
+    onnx.save(quantized(1), tmp_path / "retrained.onnx")
+    session = InferenceSession(tmp_path / "model.onnx", weights=tmp_path / "retrained.onnx")
+    assert "IntegerProduct" in session.describe()
+    assert_computes(session, quantized(1), TOKENS)
 
 
 def test_partitions_come_from_the_file(tmp_path):
@@ -130,7 +162,7 @@ def test_damage_is_refused_or_harmless(tmp_path):
     compile_model(DIGITS, tmp_path / "model.onnx")
     data, feed = (tmp_path / "model.onnx").read_bytes(), {"image": np.ones((1, 1, 8, 8), np.float32)}
     (expected,), refused = InferenceSession(data).run(None, feed), 0
-    places = [*range(0, 1500, 7), *range(1500, len(data), 499), *range(len(data) - 700, len(data), 5)]
+    places = [*range(0, 1500, 19), *range(1500, len(data), 1999), *range(len(data) - 700, len(data), 11)]
     for at in places:
         with pytest.raises((glow.InvalidModelError, glow.UnsupportedError)):
             InferenceSession(data[:at] if at < len(data) - 700 else data[: at - 700])

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import glow_onnxifi as glow
+import gpu_device
 from glow_onnxifi import AssignedPartition, InferenceSession
 from models import DIGITS, parse
 from recommenders import FOUR_DEVICES, TABLE_BYTES, assert_computes, clicks, dlrm, save_weights, weights_of
@@ -177,6 +178,17 @@ def test_a_caffe2_net_brings_its_own_partitions(tmp_path):
     session = InferenceSession(tmp_path, num_devices=3)
     np.testing.assert_array_equal(session.run(None, {"x": np.float32([[-1, 3]])})[0], [[0, 9]])
     assert [(own.name, len(own.devices)) for own in session.layout()] == [("first", 1), ("second", 2)]
+
+
+def test_deferred_weights_reach_a_gpu_and_the_cpu_beside_it(tmp_path):
+    (tmp_path / "devices.yaml").write_text(
+        f"- {{backendName: {gpu_device.KIND}, parameters: {{nonSupportedNodes: Gather}}}}"
+    )
+    weights = save_weights(WEIGHTS, tmp_path, "safetensors")
+    session = InferenceSession(OFFLINE, weights=weights, load_device_configs=tmp_path / "devices.yaml")
+    lookups, rest = session.layout()
+    assert (lookups.kind, lookups.weight_bytes, rest.kind) == ("CPU", 8 * TABLE_BYTES, gpu_device.KIND)
+    assert_computes(session, WHOLE)
 
 
 DEVICE_FILE = """\
