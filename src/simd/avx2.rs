@@ -91,6 +91,18 @@ impl Isa for Avx2 {
         unsafe { _mm256_cvtepi8_epi32(_mm_loadl_epi64(from[..8].as_ptr().cast())) }
     }
 
+    #[inline(always)]
+    fn store_bytes<const N: usize>(self, to: &mut [u8], vectors: [__m256i; N]) {
+        for (to, x) in to.chunks_mut(8).zip(vectors) {
+            // SAFETY: the token vouches for the instructions.
+            let bytes = unsafe {
+                let words = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256::<1>(x));
+                _mm_cvtsi128_si64(_mm_shuffle_epi8(words, _mm_set1_epi64x(0x0E0C_0A08_0604_0200)))
+            };
+            to.copy_from_slice(&bytes.to_le_bytes()[..to.len()]);
+        }
+    }
+
     register_methods! {
         fn splat(x: f32) -> __m256 = _mm256_set1_ps(x);
         fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);

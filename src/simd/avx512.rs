@@ -88,12 +88,20 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
-    fn store_bytes(self, to: &mut [u8], x: __m512i) {
-        // SAFETY: the length or the mask keeps the store within the slice, and the token vouches for the instructions.
+    fn store_bytes<const N: usize>(self, to: &mut [u8], vectors: [__m512i; N]) {
+        // SAFETY: the length or the mask keeps each store within the slice, and the token vouches for the instructions.
         unsafe {
-            match to.len() {
-                16.. => _mm_storeu_si128(to.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(x)),
-                count => _mm_mask_storeu_epi8(to.as_mut_ptr().cast(), (1 << count) - 1, _mm512_cvtepi32_epi8(x)),
+            if let ([a, b, c, d], 64..) = (&vectors[..], to.len()) {
+                let low = _mm512_set1_epi16(0xFF);
+                let (ab, cd) = (_mm512_packs_epi32(*a, *b), _mm512_packs_epi32(*c, *d));
+                let bytes = _mm512_packus_epi16(_mm512_and_si512(ab, low), _mm512_and_si512(cd, low));
+                // Packing works within quarters of a register.
+                let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+                return _mm512_storeu_si512(to.as_mut_ptr().cast(), _mm512_permutexvar_epi32(order, bytes));
+            }
+            for (to, x) in to.chunks_mut(16).zip(vectors) {
+                let mask = ((1u32 << to.len()) - 1) as u16;
+                _mm_mask_storeu_epi8(to.as_mut_ptr().cast(), mask, _mm512_cvtepi32_epi8(x));
             }
         }
     }

@@ -81,13 +81,15 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn load_u8(self, from: &[u8]) -> Self::I32;
     /// Loads and widens `LANES` values.
     fn load_i8(self, from: &[i8]) -> Self::I32;
-    /// Stores the low byte of as many lanes as `to` has room for.
+    /// Stores the low byte of as many lanes as `to` has room for. Each lane must fit 16 bits.
     #[inline(always)]
-    fn store_bytes(self, to: &mut [u8], x: Self::I32) {
+    fn store_bytes<const N: usize>(self, to: &mut [u8], vectors: [Self::I32; N]) {
         let mut lanes = [0; MAX_LANES];
-        self.store_i32(&mut lanes, x);
-        for (byte, lane) in to.iter_mut().zip(&lanes[..Self::LANES]) {
-            *byte = *lane as u8;
+        for (to, x) in to.chunks_mut(Self::LANES).zip(vectors) {
+            self.store_i32(&mut lanes, x);
+            for (byte, lane) in to.iter_mut().zip(lanes) {
+                *byte = lane as u8;
+            }
         }
     }
 
@@ -107,6 +109,11 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn div(self, a: Self::F32, b: Self::F32) -> Self::F32;
     /// `a * b + c`, rounded once except on [`Portable`](super::Portable).
     fn mul_add(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32;
+    /// `a * b + c`, rounded once everywhere, however slowly.
+    #[inline(always)]
+    fn fused_mul_add(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32 {
+        self.mul_add(a, b, c)
+    }
     /// `c - a * b`, rounded like `mul_add`.
     fn neg_mul_add(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32;
     fn sqrt(self, x: Self::F32) -> Self::F32;

@@ -79,6 +79,7 @@ impl<const N: usize> Isa for Portable<N> {
         fn div(a: [f32; N], b: [f32; N]) -> f32 = a[i] / b[i];
         // A fused step would be a library call on processors that come this way.
         fn mul_add(a: [f32; N], b: [f32; N], c: [f32; N]) -> f32 = a[i] * b[i] + c[i];
+        fn fused_mul_add(a: [f32; N], b: [f32; N], c: [f32; N]) -> f32 = a[i].mul_add(b[i], c[i]);
         fn neg_mul_add(a: [f32; N], b: [f32; N], c: [f32; N]) -> f32 = c[i] - a[i] * b[i];
         fn sqrt(x: [f32; N]) -> f32 = x[i].sqrt();
         fn min(a: [f32; N], b: [f32; N]) -> f32 = if a[i] < b[i] { a[i] } else { b[i] };

@@ -163,7 +163,7 @@ pub(super) use engine;
 #[inline(always)]
 pub(super) unsafe fn sum_any<D: Dot>(tile: &Tile<'_>) {
     macro_rules! shapes {
-        ($($rows:literal)*) => { $(shapes!($rows x 1 2 3 4);)* };
+        ($($rows:literal)*) => { $(shapes!($rows x 4 3 2 1);)* };
         ($rows:literal x $($vectors:literal)*) => {$(
             if const { $rows <= D::ENGINE.rows && $vectors <= D::ENGINE.vectors } {
                 if (tile.rows.len(), tile.vectors) == ($rows, $vectors) {

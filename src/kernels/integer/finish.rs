@@ -1,10 +1,11 @@
 //! What happens to integer sums on their way to memory.
 //!
-//! Products and sums of floats are rounded one by one, never fused, so every processor gives the same bytes. Only
-//! activations other than a clamp may differ in their last bit.
+//! Every processor rounds at the same points, and so gives the same bytes. Only activations other than a clamp may
+//! differ in their last bit.
 
 use std::ops::Range;
 
+use super::folded::{Folded, within};
 use crate::kernels::activation::Activation;
 use crate::kernels::{lanes, math};
 use crate::pool::SharedOutput;
@@ -13,13 +14,13 @@ use crate::simd::{self, Isa, Level, MAX_LANES};
 /// The real numbers that a byte can stand for.
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {
-    scale: f32,
-    inverse: f32,
-    zero_point: i32,
-    signed: bool,
+    pub(super) scale: f32,
+    pub(super) inverse: f32,
+    pub(super) zero_point: i32,
+    pub(super) signed: bool,
     /// The ends, in steps from zero.
-    low: f32,
-    high: f32,
+    pub(super) low: f32,
+    pub(super) high: f32,
 }
 
 impl Grid {
@@ -31,7 +32,7 @@ impl Grid {
     /// `x` in steps from zero, limited to the grid but not yet rounded.
     #[inline(always)]
     fn steps<I: Isa>(&self, isa: I, x: I::F32) -> I::F32 {
-        isa.min(isa.max(isa.mul(x, isa.splat(self.inverse)), isa.splat(self.low)), isa.splat(self.high))
+        within(isa, isa.mul(x, isa.splat(self.inverse)), [self.low, self.high])
     }
 }
 
@@ -82,6 +83,7 @@ pub(super) struct Block {
 /// A result that tasks fill in, with operands whose sizes have been checked against it.
 pub(super) struct Destination<'a> {
     finish: &'a Finish<'a>,
+    folded: Option<Folded<'a>>,
     out: SharedOutput<'a, u8>,
     rows: usize,
     columns: usize,
@@ -105,7 +107,7 @@ impl<'a> Destination<'a> {
             Step::AddStored(values, _) => values.len() == rows * columns,
             Step::Round(_) | Step::Activate(_) => true,
         }));
-        Self { finish, out: SharedOutput::new(out), rows, columns }
+        Self { finish, folded: Folded::of(finish), out: SharedOutput::new(out), rows, columns }
     }
 
     /// Finishes a block, and leaves `sums` dirty.
@@ -124,10 +126,16 @@ impl<'a> Destination<'a> {
         unsafe { self.write_from(level, block, values, false) }
     }
 
+    #[inline]
     unsafe fn write_from(&self, level: Level, block: &Block, sums: &mut [f32], are_integers: bool) {
         let Block { rows, columns, stride } = block;
         assert!(rows.end <= self.rows && columns.end <= self.columns && columns.len() <= *stride);
         let sums = sums[..rows.len() * stride].as_mut_ptr();
+        if let Some(folded) = self.folded.as_ref().filter(|_| are_integers) {
+            let out = self.out.as_mut_ptr();
+            // SAFETY: the block is within `sums`, the operands and the result.
+            return simd::dispatch!(level, |isa| unsafe { folded.write(isa, block, sums, out, self.columns) });
+        }
         let converts = are_integers && !matches!(self.finish.outcome, Outcome::Sums);
         let mut pass = Pass { steps: self.finish.steps, converts, is_last: false };
         // Activations beyond a clamp have loops of their own, which keeps this one small.
@@ -219,11 +227,14 @@ impl<'a> Destination<'a> {
                     Step::ScaleRows(line) => each!(|x, _at| *x = isa.mul(*x, isa.splat(line[row]))),
                     Step::Shift(line) => each!(|x, at| *x = isa.add(*x, read!(line, column + at))),
                     Step::Add(addend) => each!(|x, at| *x = isa.add(*x, read!(addend, index + at))),
-                    Step::AddStored(addend, grid) => each!(|x, at| {
-                        let codes = load_codes(isa, addend.get_unchecked(index + at..index + at + count), grid.signed);
-                        let steps = isa.to_f32(isa.sub_i32(codes, isa.splat_i32(grid.zero_point)));
-                        *x = isa.add(*x, isa.mul(steps, isa.splat(grid.scale)));
-                    }),
+                    Step::AddStored(addend, grid) => {
+                        let codes =
+                            load_codes::<I, N>(isa, addend.get_unchecked(index..index + N * count), grid.signed);
+                        each!(|x, at| {
+                            let steps = isa.to_f32(isa.sub_i32(codes[at / I::LANES], isa.splat_i32(grid.zero_point)));
+                            *x = isa.add(*x, isa.mul(steps, isa.splat(grid.scale)));
+                        });
+                    }
                     Step::Round(grid) => {
                         each!(|x, _at| *x = isa.mul(isa.round(grid.steps(isa, *x)), isa.splat(grid.scale)));
                     }
@@ -240,24 +251,28 @@ impl<'a> Destination<'a> {
                 Outcome::Sums | Outcome::Real => {
                     each!(|x, at| lanes::write(isa, out.cast::<f32>().add(index + at), count, *x));
                 }
-                Outcome::Stored(grid) => each!(|x, at| {
-                    let codes = isa.add_i32(isa.to_i32(grid.steps(isa, *x)), isa.splat_i32(grid.zero_point));
-                    isa.store_bytes(std::slice::from_raw_parts_mut(out.add(index + at), count), codes);
-                }),
+                Outcome::Stored(grid) => {
+                    let mut codes = [isa.splat_i32(grid.zero_point); N];
+                    each!(|x, at| codes[at / I::LANES] =
+                        isa.add_i32(isa.to_i32(grid.steps(isa, *x)), codes[at / I::LANES]));
+                    isa.store_bytes(std::slice::from_raw_parts_mut(out.add(index), N * count), codes);
+                }
             }
         }
     }
 }
 
-/// Widens as many bytes as `from` has.
+/// Widens `N` whole vectors of bytes, or a part of one.
 #[inline(always)]
-fn load_codes<I: Isa>(isa: I, from: &[u8], signed: bool) -> I::I32 {
-    let mut padded = [0; MAX_LANES];
-    let whole = if from.len() == I::LANES {
-        from
-    } else {
+pub(super) fn load_codes<I: Isa, const N: usize>(isa: I, bytes: &[u8], signed: bool) -> [I::I32; N] {
+    let (mut from, mut padded, mut codes) = (bytes, [0; MAX_LANES], [isa.splat_i32(0); N]);
+    if from.len() < I::LANES {
         padded[..from.len()].copy_from_slice(from);
-        &padded
-    };
-    if signed { isa.load_i8(bytemuck::cast_slice(whole)) } else { isa.load_u8(whole) }
+        from = &padded;
+    }
+    for (vector, codes) in codes.iter_mut().enumerate() {
+        let from = &from[vector * I::LANES..];
+        *codes = if signed { isa.load_i8(bytemuck::cast_slice(from)) } else { isa.load_u8(from) };
+    }
+    codes
 }

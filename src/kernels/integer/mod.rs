@@ -15,6 +15,7 @@ mod convolution;
 mod depthwise;
 mod engine;
 mod finish;
+mod folded;
 mod panels;
 mod pooling;
 mod product;

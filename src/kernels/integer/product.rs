@@ -15,6 +15,8 @@ use crate::simd::{self, CACHE_LINE, Level};
 const BLOCK_ROWS: usize = if cfg!(test) { 18 } else { 216 };
 /// The multiply-adds that are worth handing to another thread.
 const GRAIN: usize = if cfg!(test) { 1 << 8 } else { 1 << 19 };
+/// How much dearer a byte from another core is than one of the weights, which are fetched ahead.
+const EXCHANGE_COST: usize = 4;
 /// Below this many rows, reading the weights takes longer than multiplying by them.
 const ROWS_TO_HIDE_READING: usize = 8;
 
@@ -85,8 +87,10 @@ pub(super) fn multiply(left: &Left<'_>, right: &Panels, centering: Centering<'_>
     let work = (rows.max(ROWS_TO_HIDE_READING)).saturating_mul(right.bytes().len());
     let threads = pool::threads().min(work / GRAIN).max(1);
     let tiles = rows.div_ceil(right.engine.rows);
-    // Threads that share rows each read all of those, and threads that share columns all of the weights.
-    let traffic = |parts: usize| left.bytes.len() * parts + right.bytes().len() * (threads / parts);
+    // Threads that split the rows each read all the weights. Those that split the columns each read all the rows, and
+    // leave results in each other's caches.
+    let exchanged = |parts: usize| left.bytes.len() * (parts - 1) + out.len() * usize::from(parts > 1);
+    let traffic = |parts: usize| exchanged(parts) * EXCHANGE_COST + right.bytes().len() * (threads / parts);
     let longest = |parts: usize| panels.div_ceil(parts) * tiles.div_ceil(threads / parts);
     let divisors = || (1..=threads).filter(|parts| threads.is_multiple_of(*parts));
     let shortest = divisors().map(longest).min().unwrap_or(0);

@@ -98,21 +98,29 @@ fn sums_are_exact() {
     });
 }
 
+/// The product of an unsigned column and a signed row.
+fn outer_product(left: &[u8], weights: &[u8], finish: &Finish<'_>, out: &mut [u8]) {
+    let columns = weights.len();
+    let filters = Filters {
+        bytes: weights,
+        strides: [1, 1],
+        signed: true,
+        zero_points: &vec![0; columns],
+        depth: 1,
+        groups: 1,
+        kernel: [1; 3],
+        dilations: [1; 3],
+    };
+    let convolution = IntegerConvolution::new(Engine::fastest(1), &filters, false).unwrap();
+    let input = Codes { bytes: left, signed: false, zero_point: 0 };
+    convolution.run(&[Slide::UNIT; 3], input, &vec![0; columns], finish, out);
+}
+
 #[test]
 fn steps_give_the_same_bytes_everywhere() {
     sweep(25, |random| {
         let (rows, columns, signed) = (random.size(1, 20), random.size(1, 150), random.flag());
         let (left, weights, stored) = (bytes(random, rows), bytes(random, columns), bytes(random, rows * columns));
-        let filters = Filters {
-            bytes: &weights,
-            strides: [1, 1],
-            signed: true,
-            zero_points: &vec![0; columns],
-            depth: 1,
-            groups: 1,
-            kernel: [1; 3],
-            dilations: [1; 3],
-        };
         let (scales, shifts) = (random.floats(columns, 1e-3), random.floats(columns, 2.0));
         let (row_scales, addend) = (random.floats(rows, 1.0), random.floats(rows * columns, 3.0));
         let (scale, zero_point) = (random.pick(&[0.07, 0.5]), number(bytes(random, 1)[0], signed));
@@ -128,6 +136,8 @@ fn steps_give_the_same_bytes_everywhere() {
         ];
         let mut steps = vec![Step::Scale(&scales)];
         steps.extend((0..random.size(0, 5)).map(|_| random.pick(&choices)));
+        // The folded form rounds at other points, and has a test of its own.
+        steps.push(choices[0]);
 
         let code = |x: f32| on_grid(x * scale.recip(), zero_point, signed);
         let result = |at: usize| {
@@ -143,11 +153,7 @@ fn steps_give_the_same_bytes_everywhere() {
                 Step::Activate(_) => x * if x < 0.0 { 0.1 } else { 1.0 },
             })
         };
-        let convolution = IntegerConvolution::new(Engine::fastest(1), &filters, false).unwrap();
-        let run = |outcome, out: &mut [u8]| {
-            let input = Codes { bytes: &left, signed: false, zero_point: 0 };
-            convolution.run(&[Slide::UNIT; 3], input, &vec![0; columns], &Finish { steps: &steps, outcome }, out);
-        };
+        let run = |outcome, out: &mut [u8]| outer_product(&left, &weights, &Finish { steps: &steps, outcome }, out);
         let results = (0..rows * columns).map(result);
         if is_stored {
             let found = written(rows * columns, |out| run(Outcome::Stored(grid), out));
@@ -158,6 +164,55 @@ fn steps_give_the_same_bytes_everywhere() {
             out.assert_close(results.map(f64::from), 0.0, &(rows, columns));
         }
     });
+}
+
+#[test]
+fn folded_steps_give_the_nearest_byte_and_the_same_one_everywhere() {
+    let mut random = Random::new(1);
+    for _ in 0..60 {
+        let (rows, columns) = (random.size(1, 8), random.size(1, 150));
+        let (left, weights, stored) =
+            (bytes(&mut random, rows), bytes(&mut random, columns), bytes(&mut random, rows * columns));
+        let (scales, shifts) = (random.floats(columns, 1e-3), random.floats(columns, 2.0));
+        let [own, other, result] = [0.11, 0.05, 0.07].map(|scale| {
+            let signed = random.flag();
+            Grid::new(scale, number(random.size(0, 255) as u8, signed), signed)
+        });
+        let clip = Step::Activate(Activation::Clip { min: -0.5, max: 6.0 });
+        let mut steps = vec![Step::Scale(&scales)];
+        steps.extend(random.flag().then_some(Step::Shift(&shifts)));
+        steps.extend(random.flag().then_some(clip));
+        if random.flag() {
+            steps.extend([Step::Round(own), Step::AddStored(&stored, other)]);
+            steps.extend(random.flag().then_some(Step::Activate(Activation::Relu)));
+        }
+        let finish = Finish { steps: &steps, outcome: Outcome::Stored(result) };
+        assert!(folded::Folded::of(&finish).is_some());
+
+        // `nudge` decides the values that are within rounding of a half.
+        let expected = |at: usize, nudge: f32| {
+            let code = |x: f32, grid: &Grid| on_grid(x / grid.scale + nudge, grid.zero_point, grid.signed);
+            let real = |code: i32, grid: &Grid| (code - grid.zero_point) as f32 * grid.scale;
+            let sum = number(left[at / columns], false) * number(weights[at % columns], true);
+            let x = steps.iter().fold(sum as f32, |x, step| match step {
+                Step::Scale(line) => x * line[at % columns],
+                Step::Shift(line) => x + line[at % columns],
+                Step::Round(grid) => real(code(x, grid), grid),
+                Step::AddStored(bytes, grid) => x + real(number(bytes[at], grid.signed), grid),
+                Step::Activate(Activation::Relu) => x.max(0.0),
+                _ => x.clamp(-0.5, 6.0),
+            });
+            code(x, &result)
+        };
+        let mut results = Vec::new();
+        crate::simd::for_each_level(|_| {
+            results.push(written(rows * columns, |out| outer_product(&left, &weights, &finish, out)))
+        });
+        assert!(results.iter().all(|bytes| *bytes == results[0]));
+        for (at, &byte) in results[0].iter().enumerate() {
+            assert!((expected(at, -1e-4)..=expected(at, 1e-4)).contains(&number(byte, result.signed)), "{steps:?}");
+        }
+    }
 }
 
 #[test]
