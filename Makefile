@@ -18,7 +18,7 @@ unexport MODEL IMAGE
 SOAK_SECONDS ?= 600
 unexport SOAK_SECONDS
 VALGRIND := valgrind -q --error-exitcode=1 --fair-sched=yes --leak-check=full --show-leak-kinds=definite \
-	--errors-for-leak-kinds=definite --child-silent-after-fork=yes
+	--errors-for-leak-kinds=definite
 
 OUT := $(abspath $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(PROFILE)))
 PACKAGE := $(OUT)/python/glow_onnxifi
@@ -76,9 +76,9 @@ test-c: python
 	$(MAKE) -C ffi-tests LIBDIR=$(OUT)
 	$(MAKE) -C c-examples test LIBDIR=$(OUT)
 
-# Without the GPU's driver, whose own faults would drown ours, and the tests that count threads or memory at length.
+# Not with a GPU's driver, whose own faults would drown ours, nor a forked child, which leaks its parent's threads.
 test-valgrind: python
-	EXCEPT='gpu|soak' WRAPPER='$(VALGRIND)' $(MAKE) -C ffi-tests LIBDIR=$(OUT)
+	EXCEPT='gpu|soak|forked' WRAPPER='$(VALGRIND)' $(MAKE) -C ffi-tests LIBDIR=$(OUT)
 
 # The long form of the soak tests in test-c.
 soak: python

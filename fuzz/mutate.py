@@ -1,7 +1,7 @@
-"""Puts extreme values into the attributes, shapes and constants of valid ONNX models, then loads and runs them.
+"""Puts extreme values into the attributes, shapes and constants of valid models, then loads and runs them.
 
-Changing bytes at random seldom leaves a model that gets past its parser. Usage: `mutate.py SECONDS [FIRST_TRIAL]`.
-Findings are printed, and saved in `artifacts/mutate/`.
+Changing bytes at random seldom leaves a model that gets past its parser.
+Usage: `mutate.py onnx|caffe2 SECONDS [FIRST_TRIAL]`. Findings are printed, and saved in `artifacts/mutate/`.
 """
 
 import collections
@@ -11,12 +11,14 @@ import random
 import resource
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf import descriptor_pool, message_factory
 from onnx import helper, numpy_helper
 
 import glow_onnxifi
@@ -27,6 +29,7 @@ FLOATS = [0.0, -1.0, 1e-30, 1e9, 1e30, float("inf"), float("-inf"), float("nan")
 SIZES = [0, 0, 0, 1, 1, 2, 5, 2**40]
 MAX_ELEMENTS = 1 << 16
 SECONDS_PER_TRIAL = 3
+MAX_MEMORY_KIB = 16 << 10
 
 
 def change_list(values: Any, choices: list[Any], rng: random.Random) -> None:
@@ -90,74 +93,122 @@ def change_graph(graph: onnx.GraphProto, rng: random.Random) -> None:
         change_port(part, graph, rng)
 
 
-def mutant(seeds: list[list[bytes]], rng: random.Random) -> onnx.ModelProto:
-    model = onnx.load_from_string(rng.choice(rng.choice(seeds)))
-    for _ in range(rng.choice([0, 1, 1, 2, 3])):
+def change_net(net: Any, rng: random.Random) -> None:
+    arguments = [argument for op in net.op for argument in op.arg]
+    shapes = [tensor.dims for argument in net.arg for tensor in argument.tensors]
+    if arguments and rng.random() < 0.6:
+        argument = rng.choice(arguments)
+        if argument.HasField("i"):
+            argument.i = rng.choice(INTEGERS)
+        elif argument.HasField("f"):
+            argument.f = rng.choice(FLOATS)
+        else:
+            change_list(*((argument.floats, FLOATS) if argument.floats else (argument.ints, INTEGERS)), rng)
+    elif shapes:
+        change_list(rng.choice(shapes), SIZES, rng)
+
+
+class Onnx:
+    decode = staticmethod(onnx.load_from_string)
+
+    def operators(self, model: Any) -> str:
+        return "+".join(sorted({node.op_type for node in model.graph.node}))
+
+    def change(self, model: Any, rng: random.Random) -> None:
         change_graph(model.graph, rng)
+
+    def load(self, model: Any, **options: Any) -> glow_onnxifi.InferenceSession:
+        return glow_onnxifi.InferenceSession(model.SerializeToString(), **options)
+
+
+class Caffe2:
+    def __init__(self) -> None:
+        schemas = descriptor_pool.DescriptorPool()
+        schemas.AddSerializedFile((HERE / "corpus" / "caffe2.schema").read_bytes())
+        self.decode = message_factory.GetMessageClass(schemas.FindMessageTypeByName("caffe2.NetDef")).FromString
+
+    def operators(self, net: Any) -> str:
+        return "+".join(sorted({op.type for op in net.op}))
+
+    def change(self, net: Any, rng: random.Random) -> None:
+        change_net(net, rng)
+
+    def load(self, net: Any, **options: Any) -> glow_onnxifi.InferenceSession:
+        with tempfile.TemporaryDirectory() as folder:
+            (Path(folder) / "predict_net.pb").write_bytes(net.SerializeToString())
+            return glow_onnxifi.InferenceSession(folder, **options)
+
+
+Format = Onnx | Caffe2
+
+
+def mutant(form: Format, seeds: list[list[bytes]], rng: random.Random) -> Any:
+    model = form.decode(rng.choice(rng.choice(seeds)))
+    for _ in range(rng.choice([0, 1, 1, 2, 3])):
+        form.change(model, rng)
     return model
 
 
-def load_and_run(model: onnx.ModelProto, rng: random.Random) -> None:
+def run(session: glow_onnxifi.InferenceSession, rng: random.Random) -> bool:
+    """Whether inputs could be made."""
     feed, open_size = {}, rng.randrange(4)
-    for port in model.graph.input:
-        tensor = port.type.tensor_type
-        shape = [dim.dim_value if dim.HasField("dim_value") else open_size for dim in tensor.shape.dim]
-        # numpy refuses some shapes, and the model is then only loaded.
-        with contextlib.suppress(ValueError, KeyError):
-            if (count := int(np.prod(shape, dtype=object))) <= MAX_ELEMENTS:
-                values = (np.arange(count) % 2).reshape(shape).astype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-                feed[port.name] = values.astype(str) if values.dtype == object else values
-                if rng.random() < 0.3:
-                    spoil(feed[port.name], rng)
-    for backend in ("CPU", "Interpreter"):
-        session = glow_onnxifi.InferenceSession(model.SerializeToString(), backend=backend, max_memory=16 << 10)
-        # numpy has no array for some empty results with huge sizes.
-        with contextlib.suppress(ValueError, TypeError):
-            session.run(None, feed)
+    for port in session.get_inputs():
+        shape = [size if isinstance(size, int) else open_size for size in port.shape or []]
+        if (count := int(np.prod(shape, dtype=object))) > MAX_ELEMENTS or not port.type.startswith("tensor("):
+            return False
+        dtype = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(port.type[7:-1].upper()))
+        values = (np.arange(count) % 2).reshape(shape).astype(dtype)
+        feed[port.name] = values.astype(str) if values.dtype == object else values
+        if rng.random() < 0.3:
+            spoil(feed[port.name], rng)
+    session.run(None, feed)
+    return True
 
 
-def save(seeds: list[list[bytes]], trial: int, finding: str) -> None:
-    model, folder = mutant(seeds, random.Random(trial)), HERE / "artifacts" / "mutate"
+def save(form: Format, seeds: list[list[bytes]], trial: int, finding: str) -> None:
+    model, folder = mutant(form, seeds, random.Random(trial)), HERE / "artifacts" / "mutate"
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{trial}.onnx").write_bytes(model.SerializeToString())
-    print(trial, operators(model), finding, flush=True)
+    (folder / f"{type(form).__name__}-{trial}").write_bytes(model.SerializeToString())
+    print(trial, form.operators(model), finding, flush=True)
 
 
-def operators(model: onnx.ModelProto) -> str:
-    return "+".join(sorted({node.op_type for node in model.graph.node}))
-
-
-def work(seeds: list[list[bytes]], trial: Any, deadline: float) -> None:
+def work(form: Format, seeds: list[list[bytes]], trial: Any, runs: Any, deadline: float) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
     while time.monotonic() < deadline:
         signal.setitimer(signal.ITIMER_PROF, SECONDS_PER_TRIAL)
         rng = random.Random(trial.value)
         try:
-            load_and_run(mutant(seeds, rng), rng)
+            model = mutant(form, seeds, rng)
+            for backend in ("CPU", "Interpreter"):
+                session = form.load(model, backend=backend, max_memory=MAX_MEMORY_KIB)
+                # Wrong inputs, and shapes for which NumPy has no array.
+                with contextlib.suppress(ValueError):
+                    runs.value += run(session, rng)
         except glow_onnxifi.InternalError as error:
-            save(seeds, trial.value, str(error))
+            save(form, seeds, trial.value, str(error))
         except glow_onnxifi.Error:
             pass
         trial.value += 1
 
 
-def main(seconds: int, first_trial: int = 0) -> None:
+def main(name: str, seconds: int, first_trial: int = 0) -> None:
     np.seterr(all="ignore")
     # Each operator gets the same share, however many seeds it has.
-    by_operators = collections.defaultdict(list)
-    for path in sorted((HERE / "corpus" / "onnx").glob("*.onnx")):
-        by_operators[operators(onnx.load_from_string(path.read_bytes()))].append(path.read_bytes())
+    form, by_operators = {"onnx": Onnx, "caffe2": Caffe2}[name](), collections.defaultdict(list)
+    for path in sorted((HERE / "corpus" / name).iterdir()):
+        by_operators[form.operators(form.decode(path.read_bytes()))].append(path.read_bytes())
     seeds, context = list(by_operators.values()), multiprocessing.get_context("fork")
-    trial, deadline = context.RawValue("q", first_trial), time.monotonic() + seconds
+    trial, runs, deadline = context.RawValue("q", first_trial), context.RawValue("q", 0), time.monotonic() + seconds
     while time.monotonic() < deadline:
-        worker = context.Process(target=work, args=(seeds, trial, deadline))
+        worker = context.Process(target=work, args=(form, seeds, trial, runs, deadline))
         worker.start()
         worker.join()
         if worker.exitcode:
-            save(seeds, trial.value, "too slow" if worker.exitcode == -signal.SIGPROF else f"exit {worker.exitcode}")
+            finding = "too slow" if worker.exitcode == -signal.SIGPROF else f"exit {worker.exitcode}"
+            save(form, seeds, trial.value, finding)
             trial.value += 1
-    print(f"{trial.value - first_trial} trials on {len(seeds)} kinds of seed")
+    print(f"{trial.value - first_trial} trials on {len(seeds)} kinds of seed; {runs.value} runs gave results")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))

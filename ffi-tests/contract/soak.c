@@ -184,24 +184,25 @@ TEST(soak_with_many_clients_keeps_memory_and_threads_flat) {
 }
 
 TEST(soak_with_ever_new_shapes_keeps_memory_flat) {
-    enum { SIDE = 32, PLANES = 1024 };
-    static float in[PLANES * SIDE * SIDE], out[PLANES * SIDE * SIDE];
+    enum { LONGEST = 100 };
+    float a[LONGEST] = {0}, b[LONGEST] = {0}, c[LONGEST] = {0}, out[3 * LONGEST];
     Message model = {0};
-    add_input(&model, "x", ONNXIFI_DATATYPE_FLOAT32, "planes,rows,columns");
-    add_node(&model, "Transpose", "x", "turned");
-    add_node(&model, "Neg", "turned", "y");
-    add_output(&model, "y", ONNXIFI_DATATYPE_FLOAT32, "columns,rows,planes");
+    add_input(&model, "a", ONNXIFI_DATATYPE_FLOAT32, "i");
+    add_input(&model, "b", ONNXIFI_DATATYPE_FLOAT32, "j");
+    add_input(&model, "c", ONNXIFI_DATATYPE_FLOAT32, "k");
+    add_node_with(&model, "Concat", "a,b,c", "joined", "axis", 0);
+    add_node(&model, "Neg", "joined", "y");
+    add_output(&model, "y", ONNXIFI_DATATYPE_FLOAT32, "all");
     onnxGraph graph = load(open_backend(), model_of(model, 17));
-    long count = setting("SOAK_SHAPES", 4000), first_heap = 0, first_resident = 0;
-    CHECK(count <= PLANES * SIDE * SIDE);
-    /* Largest first, so that buffers are at their full size early. */
+    long count = setting("SOAK_SHAPES", 20000), first_heap = 0, first_resident = 0;
+    CHECK(count <= LONGEST * LONGEST * LONGEST);
     for (long left = count - 1; left >= 0; left--) {
-        uint64_t planes = 1 + left / (SIDE * SIDE), rows = 1 + left / SIDE % SIDE, columns = 1 + left % SIDE;
-        uint64_t last = planes * rows * columns - 1;
-        Descriptor x = FLOATS("x", in, planes, rows, columns), y = FLOATS("y", out, columns, rows, planes);
-        in[last] = left;
-        OK(finish(start(graph, 1, &x, &y)));
-        CHECK(out[last] == -left);
+        uint64_t i = 1 + left / (LONGEST * LONGEST), j = 1 + left / LONGEST % LONGEST, k = 1 + left % LONGEST;
+        Descriptor inputs[] = {FLOATS("a", a, i), FLOATS("b", b, j), FLOATS("c", c, k)};
+        Descriptor y = FLOATS("y", out, i + j + k);
+        b[0] = c[k - 1] = left;
+        OK(finish(start(graph, 3, inputs, &y)));
+        CHECK(out[i] == -left && out[i + j + k - 1] == -left);
         if (left == count / 2) first_heap = heap_bytes(), first_resident = status_figure("VmRSS: %ld");
     }
     long heap = heap_bytes() - first_heap, resident = status_figure("VmRSS: %ld") - first_resident;

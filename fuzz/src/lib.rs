@@ -11,7 +11,8 @@ const MAX_MEMORY_KIB: u64 = 16 << 10;
 
 /// Loads the model on both host devices and runs it on small numbers.
 pub fn load_and_run(bytes: &[u8], dialect: Dialect) {
-    let source = ModelSource { bytes, weights: Vec::new(), options: LoadOptions { dialect, ..LoadOptions::default() } };
+    let options = LoadOptions { dialect, ..LoadOptions::default() };
+    let source = ModelSource { bytes, options, ..ModelSource::default() };
     let options = Options { num_threads: 1, max_memory: MAX_MEMORY_KIB, ..Options::default() };
     for backend in ["CPU", "Interpreter"] {
         let options = options.clone().with("backend", backend).unwrap();
