@@ -55,3 +55,16 @@ def test_names_stay_text_in_traces_and_out_of_file_names(tmp_path):
     [path] = tmp_path.iterdir()
     assert re.fullmatch(r"trace_[-_\d]+\.json", path.name)
     assert any("p9" in event["name"] for event in json.loads(path.read_text()))
+
+
+def test_names_stay_text_in_profiles_and_out_of_their_file_names(tmp_path):
+    model = parse("g (float[1, 2] x) => (float[1, 2] y) <float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }")
+    name = NAME + "'\n  Min: 7\n...\n"
+    model.graph.name = model.graph.node[0].name = model.graph.node[0].input[0] = model.graph.input[0].name = name
+    feed = {name: np.ones((1, 2), np.float32)}
+    glow_onnxifi.InferenceSession(model.SerializeToString(), dump_profile=str(tmp_path)).run(None, feed)
+    [path] = tmp_path.iterdir()
+    assert re.fullmatch(r"glow-profile-[0-9a-f]+\.yaml", path.name)
+    assert "Min: 7" not in path.read_text()
+    quantized = glow_onnxifi.InferenceSession(model.SerializeToString(), load_profile=str(tmp_path))
+    np.testing.assert_allclose(quantized.run(None, feed)[0], [[4, 6]], atol=0.1)
