@@ -56,7 +56,7 @@ fn a_range_of_a_file_is_read() {
         (
             &[data, ("offset", "3")][..],
             ErrorKind::InvalidModel,
-            r#"expected 2 bytes at offset 3 of "data", which has 4"#,
+            r#""data": expected 2 bytes at offset 3, and the file has 4"#,
         ),
         (&[data, ("length", "3")], ErrorKind::InvalidModel, "expected 2 bytes for uint8[2], found 3"),
         (&[data, ("offset", "-1")], ErrorKind::InvalidModel, "expected a number"),
