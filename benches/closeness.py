@@ -43,7 +43,9 @@ def contenders(name: str, scratch: Path) -> Iterator[tuple[str, Run]]:
         recipes["dynamic"] = partial(quantization.quantize_dynamic, model, per_channel=True)
     for number, (title, recipe) in enumerate(recipes.items()):
         recipe(path := scratch / f"{number}.onnx")
-        yield f"ONNX Runtime's {title}", onnxruntime(0)(path)
+        # For a model of opset 11 its static quantizer writes an axis that the opset lacks, and it refuses the file.
+        if name != "minilm" or title == "dynamic":
+            yield f"ONNX Runtime's {title}", onnxruntime(0)(path)
         yield f"ONNX Runtime's {title}, on our kernels", ours(path)
 
 

@@ -92,8 +92,13 @@ struct Probe {
 impl Comparison {
     /// `options.load_profile` names the profile.
     pub fn new(source: &ModelSource<'_>, options: &Options) -> Result<Self> {
-        let exact =
-            Options { load_profile: String::new(), convert_to_fp16: false, clip_fp16: false, ..options.clone() };
+        let exact = Options {
+            load_profile: String::new(),
+            convert_to_fp16: false,
+            clip_fp16: false,
+            clip_quant_range_to_fp16: false,
+            ..options.clone()
+        };
         let host = HostManager::new(&exact)?;
         Ok(Self {
             quantized: Session::from_source(source, options)?,

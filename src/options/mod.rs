@@ -104,7 +104,7 @@ options! {
     /// Records the ranges of values in this YAML file or folder. `1` means `glow-onnxifi/profiles` in the user's cache.
     dump_profile: String = String::new();
     /// Bins for each tensor in a profile.
-    num_histogram_bins: usize = 2048, in 1..=65536;
+    num_histogram_bins: usize = 2048, in 1..=16384;
     /// Quantizes models by the profile in this file or folder, named as for `dump_profile`.
     load_profile: String = String::new();
     /// How the range of a layer's input becomes a scale and a zero point.

@@ -242,6 +242,8 @@ fn input_coding(
                 InvalidOption,
                 "KL calibration needs num_histogram_bins of {needed}, found {found}"
             )?;
+            let most = Histogram::MOST_BINS_FOR_KL;
+            check!(found <= most, InvalidOption, "KL calibration takes at most {most} bins, found {found}")?;
             histogram.least_divergent_range()
         }
     };

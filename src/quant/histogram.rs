@@ -22,6 +22,9 @@ impl Histogram {
     /// With fewer bins, [`Self::least_divergent_range`] has next to nothing to choose from.
     pub const FEWEST_BINS_FOR_KL: usize = 2 * (LEVELS + 1);
 
+    /// Its time grows with the square of the bins.
+    pub const MOST_BINS_FOR_KL: usize = 16384;
+
     pub fn new(bins: usize, channels: usize) -> Self {
         Self {
             min: f32::INFINITY,

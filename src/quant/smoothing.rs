@@ -22,6 +22,10 @@ pub(super) struct Smoothing {
 impl Smoothing {
     /// For an input that these matrix products read.
     pub fn of(input: &Histogram, readers: &[&Layer]) -> Option<Self> {
+        // After a ReLU the large channels are those that the data has woken, and other data wakes others.
+        if input.min >= 0.0 {
+            return None;
+        }
         let peaks: Vec<f32> = input.channels.iter().map(|&[min, max]| max.max(-min)).collect();
         let fits = |layer: &&Layer| layer.channels == Some(peaks.len());
         let usual = median(&peaks).filter(|_| readers.iter().all(fits))?;
