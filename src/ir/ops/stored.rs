@@ -92,6 +92,8 @@ fn every_operator_is_in_the_table() {
         }
     }
     let mut listed = NAMES.to_vec();
+    // It holds a live recorder, so compiling to a file refuses to profile.
+    listed.push("Observe");
     listed.sort_unstable();
     found.sort_unstable();
     assert_eq!(found, listed, "derive Serialize and Deserialize, and add the operator to src/ir/ops/stored.rs");
