@@ -2,6 +2,7 @@
 
 mod bench;
 mod classify;
+mod compile;
 mod console;
 mod detect;
 mod devices;
@@ -9,6 +10,7 @@ mod glow;
 mod graphs;
 mod inspect;
 mod labels;
+mod profile;
 mod run;
 mod values;
 
@@ -43,6 +45,8 @@ enum Command {
     Classify(classify::Classify),
     Detect(detect::Detect),
     Bench(bench::Bench),
+    Profile(profile::Profile),
+    Compile(compile::Compile),
     Inspect(inspect::Inspect),
     Devices(devices::Devices),
     /// Prints a script that completes these commands in a shell
@@ -82,6 +86,8 @@ impl Command {
             Self::Detect(command) => return command.execute().map(status),
             // Glow's status is the count itself, which must not wrap around to success.
             Self::Glow(program) => return program.execute().map(|faults| faults.try_into().unwrap_or(u8::MAX)),
+            Self::Profile(command) => return command.execute().map(status),
+            Self::Compile(command) => command.execute()?,
             Self::Run(command) => command.execute()?,
             Self::Bench(command) => command.execute()?,
             Self::Inspect(command) => command.execute()?,

@@ -61,7 +61,7 @@ impl Batch<'_> {
     }
 }
 
-/// Joins tensors of one shape along their first axis, and fills up with zeros to `rows` of them.
+/// Joins tensors of one shape along their first axis, and repeats them to fill `rows`. Zeros would distort a profile.
 pub(super) fn stack(parts: &[&Tensor], rows: usize) -> Result<Tensor> {
     let first = parts[0];
     if rows == 1 {
@@ -71,7 +71,7 @@ pub(super) fn stack(parts: &[&Tensor], rows: usize) -> Result<Tensor> {
     *shape.first_mut().ok_or_else(|| error!(MismatchingShape, "scalars cannot form a batch"))? *= rows;
     Tensor::build(first.dtype(), &shape, |mut stacked| {
         let slots = stacked.bytes_mut().chunks_exact_mut(first.bytes().len().max(1));
-        slots.zip(parts).for_each(|(slot, part)| slot.copy_from_slice(part.bytes()));
+        slots.zip(parts.iter().cycle()).for_each(|(slot, part)| slot.copy_from_slice(part.bytes()));
         Ok(())
     })
 }

@@ -5,7 +5,7 @@ use super::workers::{Groups, Workers};
 use super::{Feed, ImageInput, Job, Preprocessing, Source, find_port};
 use crate::error::Result;
 use crate::ir::Signature;
-use crate::loader::{Loaded, Model};
+use crate::loader::Loaded;
 use crate::session::Session;
 use crate::tensor::{Input, Tensor, Value};
 use crate::{check, error};
@@ -60,8 +60,7 @@ impl<'a> Pipeline<'a> {
             for loader in &mut extensions.loaders {
                 graph = loader.post_model_load(graph)?;
             }
-            let Model { signature, graph } = graph;
-            Session::from_model(Model { signature, graph: graph.detached()? }, &model.options)?
+            Session::from_model(graph, &model.options)?
         };
         let slots = slots(session.signature(), &images, &constants)?;
         let batch_size = fixed_rows(&slots).unwrap_or(batch_size);

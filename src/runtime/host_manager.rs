@@ -9,7 +9,7 @@ use super::trace::Recorder;
 use super::{Device, ModelSource, Network};
 use crate::error::Result;
 use crate::limits::memory;
-use crate::loader::{Hints, Model};
+use crate::loader::{Hints, Loaded, Model};
 use crate::options::Options;
 use crate::pool::Lease;
 use crate::quant;
@@ -65,7 +65,12 @@ impl HostManager {
 
     /// Compiles a graph that is already built.
     pub fn add_model(self: &Arc<Self>, model: Model, hints: &Hints) -> Result<Network> {
-        let plan = self.with_threads(|| self.compile(model, hints))?;
+        let plan = self.with_threads(|| {
+            match quant::prepare(Loaded::Ready(Box::new(model)), &self.options, self.profiler.as_ref())? {
+                Loaded::Ready(model) => self.compile(*model, hints),
+                Loaded::Template(_) => Err(crate::error!(Internal, "a built graph has become a template")),
+            }
+        })?;
         Ok(Network::new(Arc::clone(self), plan.into()))
     }
 

@@ -48,7 +48,8 @@ pub struct LoaderFlags {
     pub model: ModelFlags,
 }
 
-/// Flags that change nothing here: traces always show operators, and a model's interface keeps its types.
+/// Flags that change nothing here: traces always show operators, a model's interface keeps its types, and weights
+/// and biases are quantized in one way.
 #[derive(Args)]
 #[command(about = None, long_about = None)]
 struct Needless {
@@ -65,6 +66,12 @@ struct Needless {
     #[arg(long, hide = true)]
     main_entry_name: Option<String>,
     #[arg(long, hide = true)]
+    quantization_precision_bias: Option<String>,
+    #[arg(long, hide = true)]
+    do_not_lower_nodes_for_profiling: Option<String>,
+    #[arg(long, hide = true)]
+    calibrate_constants: bool,
+    #[arg(long, hide = true)]
     verbose: bool,
 }
 
@@ -77,7 +84,7 @@ impl LoaderFlags {
         )?;
         let mut model = self.model.spec()?;
         if let Some(path) = &self.trace_path {
-            model.options.set("trace_file", path)?;
+            model.options.trace_file.clone_from(path);
         }
         Ok(model)
     }

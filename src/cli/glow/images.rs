@@ -132,7 +132,7 @@ fn execute(flags: &GlowImageFlags, job: Job, report: Reporter<'_>) -> Result<usi
     if let Some(items) = flags.iterations {
         return benchmark(flags, job, items).map(|()| 0);
     }
-    let is_profiling = model.options.get("dump_profile").is_ok_and(|path| !path.is_empty());
+    let is_profiling = !model.options.dump_profile.is_empty();
     let mut executor = Executor::for_job(job);
     executor.register_post_processor(|| Printer { flags: &flags.loader, report, is_profiling });
     let pipeline = executor.load()?;

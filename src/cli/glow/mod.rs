@@ -4,15 +4,19 @@ mod dump;
 mod flags;
 mod image_flags;
 mod images;
+mod profiler;
 mod spelling;
+
+use std::path::PathBuf;
 
 use clap::Subcommand;
 use flags::LoaderFlags;
 pub use spelling::respell;
 
-use super::console;
-use crate::check;
+use super::{compile, console};
 use crate::error::Result;
+use crate::runtime::SavedWeights;
+use crate::{check, error};
 
 #[derive(Subcommand)]
 pub enum Program {
@@ -20,6 +24,15 @@ pub enum Program {
     ObjectDetector(images::Detector),
     /// Glow's model-runner: prints the one output of a model without inputs
     ModelRunner(LoaderFlags),
+    ModelProfiler(profiler::Profiler),
+    /// Glow's model-compiler, which writes a compiled model in place of a native bundle
+    ModelCompiler {
+        /// The file to write
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        flags: LoaderFlags,
+    },
 }
 
 impl Program {
@@ -29,8 +42,17 @@ impl Program {
             Self::ImageClassifier(program) => program.execute(),
             Self::ObjectDetector(program) => program.execute(),
             Self::ModelRunner(flags) => run_model(&flags).map(|()| 0),
+            Self::ModelProfiler(program) => program.execute().map(|()| 0),
+            Self::ModelCompiler { output, flags } => compile_model(&flags, output).map(|()| 0),
         }
     }
+}
+
+fn compile_model(flags: &LoaderFlags, output: Option<PathBuf>) -> Result<()> {
+    let model = flags.spec()?;
+    let output = output.ok_or_else(|| error!(MissingName, "name the file to write with -o"))?;
+    compile::write(&model, &output, SavedWeights::Inside)?;
+    flags.dump_graphs(&model, &model.open()?)
 }
 
 fn run_model(flags: &LoaderFlags) -> Result<()> {

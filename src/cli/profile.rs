@@ -1,0 +1,94 @@
+//! `profile`: records the ranges of a model's values on real inputs, for quantization.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::console::{self, Progress};
+use super::values;
+use crate::check;
+use crate::error::{Context, Error, Result};
+use crate::executor::tensor_file::Format;
+use crate::executor::{Batch, Executor, ImageFlags, Item, PostProcessor, Preprocessing, files};
+
+const EXAMPLES: &str = "\
+FILES may also be tensor files or folders of them, each file with the inputs of one run.
+
+Examples:
+  glow-onnxifi profile -m resnet50.onnx photos/ -o profile.yaml
+  glow-onnxifi profile -m bert.onnx samples/*.npz -o profile.yaml";
+
+/// Records the ranges of a model's values on real inputs, for --load-profile
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Profile {
+    /// The profile to write
+    #[arg(short, long, value_name = "FILE")]
+    output: String,
+    #[command(flatten)]
+    images: ImageFlags,
+}
+
+impl Profile {
+    pub fn execute(self) -> Result<usize> {
+        let samples = tensor_files(&self.images.files)?;
+        let faults = if samples.is_empty() { self.run_images()? } else { self.run_tensors(&samples).map(|()| 0)? };
+        console::note(format_args!("Wrote {}", self.output));
+        Ok(faults)
+    }
+
+    fn run_images(&self) -> Result<usize> {
+        let mut job = self.images.job(Preprocessing::default())?;
+        job.model.options.dump_profile.clone_from(&self.output);
+        let count = job.source.count();
+        let progress = Progress::new(count);
+        let mut executor = Executor::for_job(job);
+        executor.register_post_processor(|| &progress);
+        let pipeline = executor.load()?;
+        pipeline.feeds().for_each(|feed| console::note(format_args!("Preprocessing: {feed}")));
+        let faults = pipeline.run()?;
+        check!(Some(faults) != count, InvalidData, "no image could be read, so there is no profile")?;
+        Ok(faults)
+    }
+
+    fn run_tensors(&self, samples: &[PathBuf]) -> Result<()> {
+        let mut model = self.images.model.spec()?;
+        model.options.dump_profile.clone_from(&self.output);
+        let (session, progress) = (model.open()?, Progress::new(Some(samples.len())));
+        samples.iter().try_for_each(|sample| {
+            let arguments = [&self.images.input[..], std::slice::from_ref(sample)].concat();
+            session.run_values(&values::inputs(session.inputs(), &arguments)?).within(|| sample.display())?;
+            progress.advance("")
+        })
+    }
+}
+
+/// The tensor files among the arguments and in their folders. They cannot be mixed with images.
+pub fn tensor_files(arguments: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let (mut found, mut others) = (Vec::new(), Vec::new());
+    for argument in arguments {
+        let (before, paths) =
+            (found.len(), if argument.is_dir() { files::entries(argument)? } else { vec![argument.clone()] });
+        found.extend(paths.into_iter().filter(|path| Format::of(path).is_some()));
+        others.extend((found.len() == before).then_some(argument));
+    }
+    let is_of_one_kind = found.is_empty() || others.is_empty();
+    check!(
+        is_of_one_kind,
+        InvalidOption,
+        "expected only images or only tensor files, found {:?} and {:?}",
+        found[0],
+        others[0]
+    )?;
+    Ok(found)
+}
+
+impl PostProcessor for &Progress {
+    fn process_outputs(&mut self, batch: &Batch<'_>) -> Result<usize> {
+        batch.items.iter().try_for_each(|_| self.advance("")).map(|()| 0)
+    }
+
+    fn process_failure(&mut self, item: &Item, error: &Error) -> Result<()> {
+        self.fail(item, error, false)
+    }
+}
