@@ -19,6 +19,9 @@ SOAK_SECONDS ?= 600
 unexport SOAK_SECONDS
 VALGRIND := valgrind -q --error-exitcode=1 --fair-sched=yes --leak-check=full --show-leak-kinds=definite \
 	--errors-for-leak-kinds=definite
+# Where `make install` puts things. DESTDIR goes in front of both, for packagers.
+PREFIX ?= /usr/local
+INSTALL_LIBDIR ?= $(PREFIX)/lib
 
 OUT := $(abspath $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(PROFILE)))
 PACKAGE := $(OUT)/python/glow_onnxifi
@@ -38,7 +41,8 @@ caffe2_environment := $(if $(CAFFE2_ENV),,build/venv-caffe2/installed)
 caffe2 := LD_LIBRARY_PATH=$(OUT) OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(or $(CAFFE2_ENV),build/venv-caffe2)/bin/python
 
 .PHONY: test-caffe2 bench-caffe2
-.PHONY: demo build python test test-rust test-races test-c test-valgrind test-python test-wheel soak conformance bench gpu-bundle lint
+.PHONY: demo build python test test-rust test-races test-c test-valgrind test-python soak conformance bench gpu-bundle lint
+.PHONY: install test-installs test-ecosystem test-slow bench-pytorch bench-ray
 # The steps already use every core, and they share one target directory.
 .NOTPARALLEL:
 
@@ -51,12 +55,15 @@ demo:
 build:
 	cargo build --profile $(PROFILE)
 
+install: build
+	DESTDIR="$(DESTDIR)" packaging/install.sh "$(OUT)" "$(PREFIX)" "$(INSTALL_LIBDIR)"
+
 # Lays the package out for PYTHONPATH. Unlike building a wheel, this reuses the compiled library.
 python:
 	cargo build --profile $(PROFILE) --workspace
 	@mkdir -p $(PACKAGE)
 	@find $(PACKAGE) -xtype l -delete
-	@ln -sf $(abspath $(wildcard python/glow_onnxifi/*.py*)) $(PACKAGE)
+	@ln -sf $(abspath $(wildcard python/glow_onnxifi/*.py* python/glow_onnxifi/[a-z]*/)) $(PACKAGE)
 	@ln -sf $(OUT)/libglow_onnxifi_native.so $(PACKAGE)/_native.abi3.so
 
 test: test-rust test-races test-c test-valgrind test-python test-caffe2
@@ -96,17 +103,25 @@ test-caffe2: python $(caffe2_environment)
 bench-caffe2: python $(caffe2_environment)
 	@$(caffe2) tests/caffe2/benchmark.py $(ARGS)
 
-# The package as users install it, rather than as `make python` lays it out.
-test-wheel: $(call environment,test)
-	rm -rf build/wheel
-	$(call bin,test)/python -m pip install --quiet --no-deps --target build/wheel ./python
-	PYTHONPATH=build/wheel $(call bin,test)/python -m pytest tests/python/test_manual.py
+# The product as users install it. The routes share the target directory, and so the compiled library.
+test-installs: python $(call environment,test)
+	PROFILE=$(PROFILE) $(call bin,test)/python -m pytest tests/installs -m "not slow" $(ARGS)
+
+test-ecosystem: python $(call environment,ecosystem)
+	$(call bin,ecosystem)/python -m pytest tests/ecosystem -m "not slow" $(ARGS)
+
+# What CI has no time for: the install routes that compile the library anew, and full-size networks.
+test-slow: python $(call environment,ecosystem)
+	PROFILE=$(PROFILE) $(call bin,ecosystem)/python -m pytest tests/installs tests/ecosystem -m slow $(ARGS)
 
 conformance: python $(call environment,test)
 	@$(call bin,test)/python tests/python/conformance.py $(ARGS)
 
 bench: python $(call environment,bench)
 	@$(call bin,bench)/python -m benches $(ARGS)
+
+bench-pytorch bench-ray: bench-%: python $(call environment,ecosystem)
+	@$(call bin,ecosystem)/python -m benches.on_$* $(ARGS)
 
 # The device tests and the GPU benchmark, ready for a machine with no Rust and no network.
 gpu-bundle: python
@@ -130,4 +145,11 @@ build/venv-%/installed:
 
 build/venv-caffe2/installed: tests/caffe2/requirements.txt
 	tests/caffe2/install.sh $(@D)
+	@touch $@
+
+# PyTorch brings gigabytes, which uv installs several times faster than pip.
+build/venv-ecosystem/installed: tests/ecosystem/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) -r $<
 	@touch $@

@@ -9,6 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from ._cores import granted_options
 from ._native import NativeSession
 from ._source import File, Model, NodeOptions, source_of
 from .errors import InvalidArgumentError, UnsupportedError
@@ -52,7 +53,7 @@ class InferenceSession(NativeSession):
         self._start()
 
     def _start(self) -> None:
-        settings = [(name, str(value)) for name, value in self._settings.items()]
+        settings = [(name, str(value)) for name, value in (granted_options() | self._settings).items()]
         self.options: dict[str, str] = self._load(self._source, settings)
         self._recorded_runs: list[RecordedRun] = []
         if self._session_options.enable_profiling:

@@ -7,6 +7,7 @@ mod errors;
 mod ports;
 mod quantizer;
 mod session;
+mod shards;
 mod source;
 mod values;
 
@@ -27,6 +28,12 @@ fn add_library_folder(folder: std::path::PathBuf) {
     onnxifi::backend::gpu::driver::add_library_folder(&folder);
 }
 
+/// Runs a command line, and gives its exit status.
+#[pyfunction]
+fn run_command(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
+    py.detach(|| onnxifi::cli::main(arguments))
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
@@ -35,6 +42,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(source::compile_to_file, module)?)?;
     module.add_function(wrap_pyfunction!(quantizer::compare, module)?)?;
     module.add_function(wrap_pyfunction!(quantizer::save_qdq, module)?)?;
+    module.add_function(wrap_pyfunction!(shards::shard, module)?)?;
+    module.add_function(wrap_pyfunction!(run_command, module)?)?;
     module.add_class::<session::NativeSession>()?;
     module.add_function(wrap_pyfunction!(has_device, module)?)
 }

@@ -46,7 +46,7 @@ impl HostManager {
         contain_panic(|| self.with_threads(|| source.load(&save)))?
     }
 
-    fn optimize(
+    pub(super) fn optimize(
         &self,
         model: Bytes,
         given: Vec<Weight>,

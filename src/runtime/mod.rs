@@ -14,6 +14,7 @@ mod panic;
 mod plan;
 mod process;
 mod queue;
+mod shards;
 mod source;
 mod specializations;
 mod statistics;
@@ -29,6 +30,7 @@ pub use host_manager::HostManager;
 pub use network::{Network, Sizes};
 pub(crate) use panic::contain_panic;
 pub use queue::{Admission, DEFAULT_PRIORITY, Job, Priority, Ticket};
+pub use shards::{Shard, Sharded};
 pub use source::{BorrowedWeight, ModelFile, ModelSource};
 pub use trace::{RunTrace, TraceEvent};
 
