@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from commands import DIGITS, PROFILE, ROOT, run
+from commands import DIGITS, PROFILE, ROOT, TARGET, run
 
 CLASSIFY = """
 import numpy as np, glow_onnxifi
@@ -23,6 +23,8 @@ for load in backend.load, lambda: importlib.import_module("glow_onnxifi.ray"):
         print(error)
 """
 PIP = (sys.executable, "-m", "pip")
+# In the checkout's target directory, Cargo would take what it builds from these copies for the checkout's own.
+APART = TARGET / "installs"
 
 
 def install(folder, requirement, **variables):
@@ -64,16 +66,27 @@ def test_pip_from_git(repository, tmp_path):
 def test_source_distribution(tmp_path):
     run(sys.executable, "-m", "maturin", "sdist", "--out", tmp_path, cwd=ROOT / "python")
     (archive,) = tmp_path.glob("glow_onnxifi-*.tar.gz")
-    install(tmp_path, archive)
+    install(tmp_path, archive, CARGO_TARGET_DIR=APART)
 
 
 @pytest.mark.slow
 def test_cargo_from_git(repository, tmp_path):
     source = ("--git", f"file://{repository}", "glow-onnxifi")
-    run("cargo", "install", "--locked", "--profile", "dev", "--root", tmp_path, *source, cwd=tmp_path)
+    run(
+        "cargo",
+        "install",
+        "--locked",
+        "--profile",
+        "dev",
+        "--root",
+        tmp_path,
+        *source,
+        cwd=tmp_path,
+        CARGO_TARGET_DIR=APART,
+    )
     check_program(tmp_path / "bin/glow-onnxifi")
 
 
 @pytest.mark.slow
 def test_cargo_package(repository):
-    run("cargo", "package", "--locked", cwd=repository)
+    run("cargo", "package", "--locked", cwd=repository, CARGO_TARGET_DIR=APART)
