@@ -47,8 +47,9 @@ caffe2 := LD_LIBRARY_PATH=$(OUT) OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(or $(CAFF
 .NOTPARALLEL:
 
 # Without the command line, whose dependencies the C library does not need.
+DEMO_BUILD = --no-default-features
 demo:
-	cargo build --profile $(PROFILE) --no-default-features
+	cargo build --profile $(PROFILE) $(DEMO_BUILD)
 	@$(MAKE) --no-print-directory -C c-examples demo LIBDIR=$(OUT) \
 		$(if $(MODEL),MODEL="$$(realpath "$(MODEL)")") $(if $(IMAGE),IMAGE="$$(realpath "$(IMAGE)")")
 
@@ -108,7 +109,8 @@ test-installs: python $(call environment,test)
 	PROFILE=$(PROFILE) $(call bin,test)/python -m pytest tests/installs -m "not slow" $(ARGS)
 
 test-ecosystem: python $(call environment,ecosystem)
-	$(call bin,ecosystem)/python -m pytest tests/ecosystem -m "not slow" $(ARGS)
+	$(call bin,ecosystem)/python -m pytest tests/ecosystem/test_pytorch.py -m "not slow" $(ARGS)
+	tests/ecosystem/loopback_only.sh $(call bin,ecosystem)/python -m pytest tests/ecosystem/test_ray.py $(ARGS)
 
 # What CI has no time for: the install routes that compile the library anew, and full-size networks.
 test-slow: python $(call environment,ecosystem)
@@ -120,8 +122,11 @@ conformance: python $(call environment,test)
 bench: python $(call environment,bench)
 	@$(call bin,bench)/python -m benches $(ARGS)
 
-bench-pytorch bench-ray: bench-%: python $(call environment,ecosystem)
-	@$(call bin,ecosystem)/python -m benches.on_$* $(ARGS)
+bench-pytorch: python $(call environment,ecosystem)
+	@$(call bin,ecosystem)/python -m benches.on_pytorch $(ARGS)
+
+bench-ray: python $(call environment,ecosystem)
+	@tests/ecosystem/loopback_only.sh $(call bin,ecosystem)/python -m benches.on_ray $(ARGS)
 
 # The device tests and the GPU benchmark, ready for a machine with no Rust and no network.
 gpu-bundle: python
@@ -131,6 +136,7 @@ gpu-bundle: python
 lint: $(call environment,lint)
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
+	cargo clippy --no-default-features -- -D warnings
 	$(call bin,lint)/ruff format --check
 	$(call bin,lint)/ruff check
 	PYTHONPATH= $(call bin,lint)/mypy
