@@ -31,18 +31,30 @@ pub enum Number {
     Int(i128),
 }
 
+// Both conversions are library calls. Inlined, they are made ahead of the test for the variant, on bytes that the other
+// variant leaves unset, which costs time and makes Valgrind report the host.
+#[inline(never)]
+fn integer_to_float(value: i128) -> f64 {
+    value as f64
+}
+
+#[inline(never)]
+fn float_to_integer(value: f64) -> i128 {
+    value as i128
+}
+
 impl Number {
     pub fn to_f64(self) -> f64 {
         match self {
             Self::Float(value) => value,
-            Self::Int(value) => value as f64,
+            Self::Int(value) => integer_to_float(value),
         }
     }
 
     /// Floats are cut toward zero.
     pub fn to_i128(self) -> i128 {
         match self {
-            Self::Float(value) => value as i128,
+            Self::Float(value) => float_to_integer(value),
             Self::Int(value) => value,
         }
     }
