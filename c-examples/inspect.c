@@ -8,18 +8,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "check.h"
 #include "files.h"
 
 enum { MAX_IDS = 32, ONNX_ID = 1, WIDEST_ELEMENT = 16 };
-
-static void check(onnxStatus status) {
-    if (status == ONNXIFI_STATUS_SUCCESS) return;
-    size_t size = 0;
-    onnxGlowGetLastError(NULL, &size);
-    char *message = allocate(size, 1);
-    onnxGlowGetLastError(message, &size);
-    fail("%s (status %#x)", message, (unsigned)status);
-}
 
 /* The first call of a two-call query returns FALLBACK with the size needed. */
 static void check_sized(onnxStatus status) {

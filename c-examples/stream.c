@@ -7,16 +7,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "check.h"
 #include "files.h"
 
 enum { MAX_IDS = 32, ONNX_ID = 1, CLASSES = 10, FEATURES = 512 };
-
-static void check(onnxStatus status) {
-    char message[1024];
-    if (status == ONNXIFI_STATUS_SUCCESS) return;
-    onnxGlowGetLastError(message, &(size_t){sizeof message});
-    fail("%s (status %#x)", message, (unsigned)status);
-}
 
 /* One graph's place in its file. Only the current weight is in memory. */
 typedef struct {
