@@ -41,6 +41,8 @@ pub enum ErrorKind {
     Io,
     /// A fault of this library or of a driver.
     Internal,
+    /// A run that was ended early: on request, or at its limit on time or iterations.
+    Stopped,
 }
 
 /// A failure with its cause in words.

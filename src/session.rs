@@ -139,6 +139,12 @@ impl Session {
         contain_panic(|| self.network.run(self.priority, inputs, outputs, None))?
     }
 
+    /// Makes the runs that other threads are computing fail with [`Stopped`](crate::ErrorKind::Stopped), within a
+    /// few operators. Runs that wait for their turn, and later ones, are not affected.
+    pub fn stop_runs(&self) {
+        self.network.brake().stop_runs();
+    }
+
     /// The shapes that [`Self::run_into`] needs for these inputs, unless it takes a run to know them.
     pub fn output_shapes(&self, inputs: &[Input<'_>]) -> Result<Option<Vec<Shape>>> {
         if inputs.len() != self.inputs().len() || inputs.iter().any(|input| input.layout().is_none()) {

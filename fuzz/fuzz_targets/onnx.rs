@@ -1,6 +1,8 @@
 #![no_main]
 
-use glow_onnxifi_fuzz::load_and_run;
+use glow_onnxifi_fuzz::{load_and_run, mutate_as_protobuf, options};
 use onnxifi::loader::Dialect;
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| load_and_run(bytes, Dialect::Onnx));
+mutate_as_protobuf!();
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| load_and_run(bytes, Dialect::Onnx, &options()));

@@ -1,6 +1,9 @@
-//! What the targets for models share. Any refusal is fine; a panic, an abort or an internal error is a finding.
+//! What the targets share. Any refusal is fine; a panic, an abort or an internal error is a finding.
+
+pub mod protobuf;
 
 use onnxifi::loader::{Dialect, LoadOptions};
+use onnxifi::options::DeviceKind;
 use onnxifi::runtime::ModelSource;
 use onnxifi::tensor::{Input, Number, Shape, Tensor, element_count};
 use onnxifi::{ErrorKind, Options, Result, Session};
@@ -9,20 +12,44 @@ use onnxifi::{ErrorKind, Options, Result, Session};
 const MAX_ELEMENTS: usize = 1 << 12;
 const MAX_MEMORY_KIB: u64 = 16 << 10;
 
-/// Loads the model on both host devices and runs it on small numbers.
-pub fn load_and_run(bytes: &[u8], dialect: Dialect) {
-    let options = LoadOptions { dialect, ..LoadOptions::default() };
-    let source = ModelSource { bytes, options, ..ModelSource::default() };
-    let options = Options { num_threads: 1, max_memory: MAX_MEMORY_KIB, ..Options::default() };
-    for backend in ["CPU", "Interpreter"] {
-        let options = options.clone().with("backend", backend).unwrap();
-        let Some(session) = refusable(Session::from_source(&source, &options)) else { return };
-        let Some(inputs) = inputs(&session, bytes.len()) else { return };
-        refusable(session.run_values(&inputs));
+/// Limits that keep each attempt short.
+pub fn options() -> Options {
+    Options {
+        num_threads: 1,
+        max_memory: MAX_MEMORY_KIB,
+        max_run_milliseconds: 200,
+        max_loop_iterations: 50,
+        ..Options::default()
     }
 }
 
-fn refusable<T>(result: Result<T>) -> Option<T> {
+/// Loads the model on both host devices and runs it on small numbers.
+pub fn load_and_run(bytes: &[u8], dialect: Dialect, options: &Options) {
+    for backend in [DeviceKind::Cpu, DeviceKind::Interpreter] {
+        if load_and_run_on(bytes, dialect, &Options { backend, ..options.clone() }).is_none() {
+            return;
+        }
+    }
+}
+
+/// The same on the device that `options` name. `None` if it did not come to a run.
+pub fn load_and_run_on(bytes: &[u8], dialect: Dialect, options: &Options) -> Option<()> {
+    let source =
+        ModelSource { bytes, options: LoadOptions { dialect, ..LoadOptions::default() }, ..ModelSource::default() };
+    let session = refusable(Session::from_source(&source, options))?;
+    refusable(session.run_values(&inputs(&session, bytes.len())?));
+    Some(())
+}
+
+/// Lends `work` the path of a file that holds `bytes`.
+pub fn with_file(bytes: &[u8], work: impl FnOnce(String)) {
+    let path = std::env::temp_dir().join(format!("glow-onnxifi-fuzz-{}.yaml", std::process::id()));
+    std::fs::write(&path, bytes).unwrap();
+    work(path.display().to_string());
+    std::fs::remove_file(&path).unwrap();
+}
+
+pub fn refusable<T>(result: Result<T>) -> Option<T> {
     result.inspect_err(|error| assert!(error.kind() != ErrorKind::Internal, "{error}")).ok()
 }
 

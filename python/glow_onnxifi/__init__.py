@@ -17,6 +17,7 @@ from .errors import (
     InvalidDataError,
     InvalidModelError,
     OutOfMemoryError,
+    StoppedError,
     UnsupportedError,
 )
 from .layout import AssignedPartition, Layout, Partition
@@ -58,6 +59,7 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "Step",
+    "StoppedError",
     "UnsupportedError",
     "__version__",
     "compile_model",

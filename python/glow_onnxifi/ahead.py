@@ -21,8 +21,8 @@ def compile_model(
 ) -> None:
     """Optimizes and partitions `model`, and writes a file that `InferenceSession` loads without doing so again.
 
-    A file whose weights are omitted takes them, possibly retrained, from the session's `weights`. The other
-    parameters are those of `InferenceSession`.
+    That session needs `allow_compiled=True`. A file whose weights are omitted takes them, possibly retrained, from the
+    session's `weights`. The other parameters are those of `InferenceSession`.
     """
     source = source_of(model, external_data_folder, None, partitions, node_options)
     compile_to_file(source, os.fspath(output), weights, [(name, str(value)) for name, value in options.items()])

@@ -33,6 +33,10 @@ class BusyError(Error, RuntimeError):
     """The request queue is full, or a thread cannot be started. A later call may succeed."""
 
 
+class StoppedError(Error, RuntimeError):
+    """A run was ended by `stop_runs`, or at its limit on time or iterations."""
+
+
 class DeviceUnavailableError(Error, RuntimeError):
     """The chosen kind of device has no driver or no device on this machine."""
 

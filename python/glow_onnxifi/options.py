@@ -66,7 +66,7 @@ class SessionOptions:
 
 @dataclass(slots=True)
 class RunOptions:
-    """Accepted by `run`, without effect. There is no `terminate`, since a run cannot be stopped."""
+    """Accepted by `run`, without effect. In place of `terminate` there is `InferenceSession.stop_runs`."""
 
     log_severity_level: int = -1
     log_verbosity_level: int = 0

@@ -54,6 +54,7 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
         NoSystemMemory | NoDeviceMemory => "OutOfMemoryError",
         NoSystemResources => "BusyError",
         DeviceUnavailable => "DeviceUnavailableError",
+        Stopped => "StoppedError",
         Io => "FileError",
         Internal => "InternalError",
     };

@@ -105,6 +105,11 @@ impl NativeSession {
         Ok((loaded.selected(py, outputs, &selection)?, steps.collect()))
     }
 
+    /// Makes the runs that other threads are computing raise `StoppedError`. Later runs are not affected.
+    fn stop_runs(&self) -> Result<()> {
+        self.loaded().map(|loaded| loaded.session.stop_runs())
+    }
+
     /// The inputs and the outputs.
     fn _ports(&self) -> Result<[Vec<Description>; 2]> {
         let signature = self.loaded()?.session.signature();

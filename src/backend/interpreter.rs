@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Backend, Executable, OperatorTime, Request};
 use crate::error::{Context, Result};
 use crate::ir::{Evaluation, Graph, Region, RunRegions, Source, Stages};
+use crate::limits::run::checkpoint;
 use crate::opt;
 use crate::tensor::{Bindings, Input, Type, Value};
 
@@ -80,6 +81,7 @@ fn interpret(
 
     begin_stage(bindings)?;
     for node in graph.nodes() {
+        checkpoint()?;
         let start = Instant::now();
         let inputs: Vec<Value> = node.inputs.iter().map(|input| values[input.index()].clone()).collect();
         let output_types: Vec<Type> = graph.types(&node.outputs).into_iter().cloned().collect();

@@ -23,7 +23,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Compile {
-    /// The file to write, which -m takes like any model
+    /// The file to write, which -m takes together with --allow-compiled
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     /// Where the weights go

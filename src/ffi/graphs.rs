@@ -11,8 +11,8 @@ use crate::onnxifi::abi::*;
 use crate::onnxifi::{Descriptors, Outcome, failure};
 
 /// Loads and compiles a model, and copies all that it needs of its arguments. Weight descriptors give the values of
-/// the graph inputs that they name. `auxPropertiesList` is null, or graph properties up to a 0.
-/// `deferredWeightReader` goes to the loader of deferred weights, and nothing else looks at it.
+/// the graph inputs that they name. `auxPropertiesList` is null, or graph properties up to a 0. A compiled file needs
+/// `ONNXIFI_OPTIMIZATION_AOT` among them. `deferredWeightReader` goes only to the loader of deferred weights.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn onnxInitGraph(
     backend: onnxBackend,
@@ -32,22 +32,28 @@ pub unsafe extern "C" fn onnxInitGraph(
         let backend = manager.backend(backend.into())?;
         let graph = required(graph, "graph")?;
         // SAFETY: the host's promise.
-        let (model, weights) = unsafe {
-            check_graph_properties(property_words(auxPropertiesList))?;
-            (model(onnxModel, onnxModelSize)?, descriptors(weightDescriptors, weightsCount, "weightDescriptors")?)
+        let (is_aot, model, weights) = unsafe {
+            let is_aot = asks_for_aot(property_words(auxPropertiesList))?;
+            (
+                is_aot,
+                model(onnxModel, onnxModelSize)?,
+                descriptors(weightDescriptors, weightsCount, "weightDescriptors")?,
+            )
         };
-        *graph = manager.add_graph(backend.load(model, &weights, deferredWeightReader.expose_provenance())?).into();
+        *graph =
+            manager.add_graph(backend.load(model, &weights, deferredWeightReader.expose_provenance(), is_aot)?).into();
         Ok(())
     })
 }
 
-/// Neither known property changes anything: every graph can be traced by operator, and a model is recognized by
-/// its contents.
-fn check_graph_properties(mut next_word: impl FnMut() -> u64) -> Outcome {
+/// Reads the graph properties. The other one changes nothing, since every graph can be traced by operator.
+fn asks_for_aot(mut next_word: impl FnMut() -> u64) -> Outcome<bool> {
+    let mut is_aot = false;
     loop {
         match next_word() {
-            ONNXIFI_GRAPH_PROPERTY_NONE => return Ok(()),
-            ONNXIFI_GRAPH_PROPERTY_AUTO_INSTRUMENT_NODES | ONNXIFI_OPTIMIZATION_AOT => {}
+            ONNXIFI_GRAPH_PROPERTY_NONE => return Ok(is_aot),
+            ONNXIFI_GRAPH_PROPERTY_AUTO_INSTRUMENT_NODES => {}
+            ONNXIFI_OPTIMIZATION_AOT => is_aot = true,
             key => return Err(failure!(ONNXIFI_STATUS_UNSUPPORTED_PROPERTY, "graphs have no property {key}")),
         }
     }
@@ -127,7 +133,8 @@ unsafe fn both_lists<'a>(
     }
 }
 
-/// Releases a graph, and blocks until every run that it has accepted has ended.
+/// Releases a graph, and blocks until every run that it has accepted has ended. A run that is still in a loop
+/// two seconds later fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn onnxReleaseGraph(graph: onnxGraph) -> onnxStatus {
     boundary("onnxReleaseGraph", |manager| manager.release_graph(graph.into()))

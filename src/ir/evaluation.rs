@@ -3,7 +3,11 @@
 use super::Operator;
 use crate::error;
 use crate::error::Result;
+use crate::limits::run::checkpoint;
 use crate::tensor::{Bindings, DType, Number, Shape, Tensor, Type, Value};
+
+/// A reference evaluation can take hours, so the run may end in the middle of it.
+const ELEMENTS_PER_CHECKPOINT: usize = 256;
 
 /// Runs the regions of one node, in whatever way the backend compiled them.
 pub trait RunRegions {
@@ -54,7 +58,13 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Computes a single numeric output, element by element from its flat index.
-    pub fn compute(&self, element: impl FnMut(usize) -> Result<Number>) -> Result<Vec<Value>> {
+    pub fn compute(&self, mut element: impl FnMut(usize) -> Result<Number>) -> Result<Vec<Value>> {
+        let element = |index: usize| {
+            if (index + 1).is_multiple_of(ELEMENTS_PER_CHECKPOINT) {
+                checkpoint()?;
+            }
+            element(index)
+        };
         Ok(vec![Tensor::from_fn(self.output_dtype(0), &self.output_shape(0)?, element)?.into()])
     }
 

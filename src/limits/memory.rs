@@ -5,8 +5,10 @@
 
 use std::fs::read_to_string;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::run::Allowance;
 use crate::error;
 use crate::error::{Error, Result};
 
@@ -17,12 +19,15 @@ static IN_USE: AtomicUsize = AtomicUsize::new(0);
 /// 0 until it is needed.
 static CEILING: AtomicUsize = AtomicUsize::new(0);
 
-/// Bytes that count against the ceiling until this is dropped.
+/// Bytes that count against the ceiling, and against the limit of the run that took them, until this is dropped.
 #[derive(Debug, Default)]
-pub struct Charge(usize);
+pub struct Charge {
+    bytes: usize,
+    run: Option<Arc<Allowance>>,
+}
 
 impl Charge {
-    pub const NONE: Self = Self(0);
+    pub const NONE: Self = Self { bytes: 0, run: None };
 
     pub fn new(bytes: usize) -> Result<Self> {
         let mut charge = Self::NONE;
@@ -30,15 +35,20 @@ impl Charge {
     }
 
     pub fn add(&mut self, bytes: usize) -> Result<()> {
+        if self.bytes == 0 {
+            self.run = Allowance::for_memory();
+        }
+        self.run.iter().try_for_each(|run| run.take_bytes(bytes))?;
         let ceiling = ceiling();
         let raised = |in_use: usize| in_use.checked_add(bytes).filter(|&total| total <= ceiling);
         IN_USE.fetch_update(Relaxed, Relaxed, raised).map_err(|in_use| {
+            self.run.iter().for_each(|run| run.return_bytes(bytes));
             error!(
                 NoSystemMemory,
                 "cannot allocate {bytes} bytes: {in_use} are in use, and max_memory allows {ceiling}"
             )
         })?;
-        self.0 += bytes;
+        self.bytes += bytes;
         Ok(())
     }
 }
@@ -46,8 +56,9 @@ impl Charge {
 impl Drop for Charge {
     #[inline]
     fn drop(&mut self) {
-        if self.0 > 0 {
-            IN_USE.fetch_sub(self.0, Relaxed);
+        if self.bytes > 0 {
+            IN_USE.fetch_sub(self.bytes, Relaxed);
+            self.run.iter().for_each(|run| run.return_bytes(self.bytes));
         }
     }
 }

@@ -4,6 +4,9 @@
 //! make larger than its own bytes is either bounded here or takes its memory through [`memory`].
 
 pub mod memory;
+pub mod run;
+
+use std::time::Duration;
 
 /// The bytes of one protobuf message, which is protobuf's own limit. Weights beside a model do not count.
 pub const MAX_MODEL_BYTES: usize = i32::MAX as usize;
@@ -26,3 +29,6 @@ pub const FOLDED_BYTES: usize = 1 << 28;
 pub const FOLDED_WORK: usize = 1 << 28;
 /// Each byte of a model's own constants adds this much to both.
 pub const FOLDING_PER_WEIGHT_BYTE: usize = 128;
+
+/// How long the loops of a released graph may go on. ONNXIFI lets a host release a graph to wait for its runs.
+pub const RELEASE_GRACE: Duration = Duration::from_secs(2);

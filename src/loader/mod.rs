@@ -20,7 +20,7 @@ pub use assignment::{AssignedPartition, Assignment, Hints};
 use bytes::Bytes;
 pub use caffe2::host::{SCALING_PORTS, described};
 pub use caffe2::{Survey, operator_names as caffe2_operators};
-pub use compiled::{CompiledModel, Encoded};
+pub use compiled::{CompiledModel, Encoded, reseal};
 pub use open::{Opened, WeightInfo};
 
 use crate::error::Result;
@@ -69,6 +69,8 @@ pub struct LoadOptions {
     /// For [`Dialect::Caffe2`], whatever the caller knows of the inputs.
     pub inputs: Vec<InputType>,
     pub precision: Precision,
+    /// Whether the model may be a compiled file. The option `allow_compiled` sets it too.
+    pub allow_compiled: bool,
 }
 
 /// An input of a Caffe2 net, which tells only its name.

@@ -29,15 +29,17 @@ impl BackendId {
     }
 
     pub fn check_compatibility(self, model: &[u8]) -> Outcome {
-        let source = self.source(model, Vec::new());
+        // Caffe2 asks about each of its operators, which is too often to read the options.
+        let allow_compiled = self.dialect == Dialect::Onnx && GlowOnnxifiManager::get().options()?.allow_compiled;
+        let source = self.source(model, Vec::new(), allow_compiled);
         check_ports(&if self.dialect == Dialect::Caffe2Host { survey::check(&source)? } else { source.check()? })
     }
 
-    fn source<'a>(self, bytes: &'a [u8], weights: Vec<BorrowedWeight<'a>>) -> ModelSource<'a> {
+    fn source<'a>(self, bytes: &'a [u8], weights: Vec<BorrowedWeight<'a>>, allow_compiled: bool) -> ModelSource<'a> {
         ModelSource {
             bytes,
             weights,
-            options: LoadOptions { dialect: self.dialect, ..LoadOptions::default() },
+            options: LoadOptions { dialect: self.dialect, allow_compiled, ..LoadOptions::default() },
             ..ModelSource::default()
         }
     }
@@ -54,7 +56,13 @@ impl Backend {
     }
 
     /// `reader` is the host's address for the loader of deferred weights.
-    pub fn load(&self, model: &[u8], weights: &[Descriptor<'_>], reader: usize) -> Outcome<Graph> {
+    pub fn load(
+        &self,
+        model: &[u8],
+        weights: &[Descriptor<'_>],
+        reader: usize,
+        allow_compiled: bool,
+    ) -> Outcome<Graph> {
         let deferred = DeferredWeightLoaderRegistry::get().weights_from(WeightSource::Reader(reader));
         if let Some(Descriptor { name, .. }) = weights.iter().find(|weight| weight.is_offline && deferred.is_none()) {
             return Err(failure!(
@@ -69,7 +77,7 @@ impl Backend {
         let network = own_host
             .as_ref()
             .unwrap_or(&self.host)
-            .add_network(&ModelSource { deferred, ..self.id.source(model, weights) })?;
+            .add_network(&ModelSource { deferred, ..self.id.source(model, weights, allow_compiled) })?;
         check_ports(network.signature())?;
         Ok(Graph::new(network, self.id.dialect, own_host.is_some()))
     }

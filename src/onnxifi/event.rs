@@ -1,9 +1,10 @@
 //! Events: they fire once, with a status, and start the runs that they fence.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use super::run::Run;
+use super::sync::{Condvar, Mutex, MutexGuard, OnceLock};
 use super::{Outcome, failure};
 use crate::runtime::Ticket;
 
@@ -85,8 +86,10 @@ impl Event {
 
     /// The outcome, unless `timeout` passes first.
     pub fn wait_for(&self, timeout: Duration) -> Option<&Outcome> {
-        if self.poll().is_none() {
+        if !self.has_fired() {
+            // Under one lock, so that a ticket is either seen here or finds a sleeper.
             let mut pending = self.lock();
+            pending.ticket.iter().for_each(Ticket::leave_to_workers);
             pending.sleepers += 1;
             let woken = self.fired.wait_timeout_while(pending, timeout, |_| !self.has_fired());
             woken.unwrap_or_else(PoisonError::into_inner).0.sleepers -= 1;

@@ -39,7 +39,7 @@ impl From<Error> for Failure {
             ErrorKind::MismatchingDataType => ONNXIFI_STATUS_MISMATCHING_DATATYPE,
             ErrorKind::NoSystemMemory => ONNXIFI_STATUS_NO_SYSTEM_MEMORY,
             ErrorKind::NoDeviceMemory => ONNXIFI_STATUS_NO_DEVICE_MEMORY,
-            ErrorKind::NoSystemResources => ONNXIFI_STATUS_NO_SYSTEM_RESOURCES,
+            ErrorKind::NoSystemResources | ErrorKind::Stopped => ONNXIFI_STATUS_NO_SYSTEM_RESOURCES,
             ErrorKind::DeviceUnavailable => ONNXIFI_STATUS_BACKEND_UNAVAILABLE,
             ErrorKind::Internal => ONNXIFI_STATUS_INTERNAL_ERROR,
         };
@@ -56,9 +56,9 @@ impl From<OptionError> for Failure {
 impl Failure {
     /// The failure of a run that had been accepted. Whatever its data caused is an internal error to ONNXIFI.
     pub(super) fn of_run(error: Error) -> Self {
-        use ErrorKind::{MismatchingDataType, MismatchingShape, NoDeviceMemory, NoSystemMemory, NoSystemResources};
+        use ErrorKind::*;
         match error.kind() {
-            MismatchingShape | MismatchingDataType | NoSystemMemory | NoDeviceMemory | NoSystemResources => {
+            MismatchingShape | MismatchingDataType | NoSystemMemory | NoDeviceMemory | NoSystemResources | Stopped => {
                 error.into()
             }
             _ => failure!(ONNXIFI_STATUS_INTERNAL_ERROR, "{error}"),

@@ -91,8 +91,9 @@ impl Graph {
         self.run_for_shapes(&inputs).map_err(Failure::of_run)
     }
 
-    /// Refuses further runs, and waits for those that were accepted.
+    /// Refuses further runs, and waits for those that were accepted. Loops get only a little more time.
     pub(super) fn close(&self) {
+        self.network.brake().release();
         let State { runs, .. } =
             std::mem::replace(&mut *self.state.lock(), State { is_closed: true, ..State::default() });
         for run in runs {

@@ -16,6 +16,9 @@ mod ports;
 mod run;
 mod survey;
 
+// `tests/loom` compiles the events with a model checker's locks in place of these.
+use std::sync;
+
 pub(crate) use backend::{Backend, BackendId};
 pub(crate) use binding::Descriptors;
 pub(crate) use device_buffer::device_interop;

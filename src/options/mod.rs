@@ -76,6 +76,14 @@ options! {
     /// KiB of weights, intermediate results and working memory for all models and runs in the process, on the host.
     /// The last value other than 0 holds; before any, seven eighths of the memory that the process may use.
     max_memory: u64 = 0;
+    /// KiB of the host's memory that one run may allocate and hold at a time. 0 leaves only `max_memory`.
+    max_run_memory: u64 = 0;
+    /// How long one run may compute before it fails. 0 means no limit.
+    max_run_milliseconds: u64 = 3_600_000;
+    /// Iterations of all Loops and Scans in one run, after which it fails. 0 means no limit.
+    max_loop_iterations: u64 = 20_000_000;
+    /// Lets files that were compiled ahead of time load. Set it only for files that you trust.
+    allow_compiled: bool = false;
     /// KiB of weights that each `CPU` device may hold. 0 means the machine's memory.
     cpu_memory: u64 = 0;
     /// KiB of weights that each `Interpreter` device may hold. 0 means the machine's memory.

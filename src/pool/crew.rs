@@ -5,20 +5,16 @@
 //! none. Holding an unreported task is also what proves that the job's closure is still alive.
 
 use std::any::Any;
-use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use super::sync::{AtomicBool, AtomicU64, AtomicUsize, Cell, Mutex, fence, spin_until, thread};
 
 /// Both ends of a range share one atomic word.
 pub(super) const MAX_TASKS: usize = u32::MAX as usize;
 
-/// A waiting thread keeps its core this long, then offers it to others between looks.
-const SPIN: Duration = Duration::from_micros(40);
 /// An idle worker parks after this long, which outlasts the serial stretches within a run.
 const WORKER_PATIENCE: Duration = Duration::from_micros(500);
 /// The caller starts to sleep after this long, so that a preempted worker can move to its core.
@@ -39,7 +35,7 @@ struct Job {
 struct Slot {
     /// The first unstarted task in the low half, the end of the range in the high half.
     range: AtomicU64,
-    job: UnsafeCell<Option<Job>>,
+    job: Cell<Option<Job>>,
     parked: AtomicBool,
 }
 
@@ -59,8 +55,8 @@ impl Slot {
         };
         let range = self.range.fetch_update(Ordering::Acquire, Ordering::Relaxed, shrink).ok()?;
         let task = if own { range as u32 } else { (range >> 32) as u32 - 1 };
-        // SAFETY: the job cannot end, nor the next be written, before this task is reported.
-        Some((task as usize, unsafe { *self.job.get() }?))
+        // The job cannot end, nor the next be written, before this task is reported.
+        Some((task as usize, self.job.get()?))
     }
 }
 
@@ -127,7 +123,7 @@ impl Shared {
 /// Running workers; dropping it joins them.
 pub(super) struct Crew {
     shared: Arc<Shared>,
-    workers: Vec<JoinHandle<()>>,
+    workers: Vec<thread::JoinHandle<()>>,
     /// What `done_by_workers` read when the last job ended.
     done_by_workers: usize,
 }
@@ -161,8 +157,8 @@ impl Crew {
         let job = Job { task: unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) }, threads };
         for (index, slot) in shared.slots[..threads].iter().enumerate() {
             let range = super::split(tasks, threads, index);
-            // SAFETY: the slot is empty and the last job has ended, so nobody reads this.
-            unsafe { *slot.job.get() = Some(job) };
+            // The slot is empty and the last job has ended, so nobody reads this.
+            slot.job.set(Some(job));
             slot.range.store((range.end as u64) << 32 | range.start as u64, Ordering::Release);
         }
         // Either a worker sees its range before it parks, or we see its flag.
@@ -198,24 +194,6 @@ impl Drop for Crew {
         for worker in self.workers.drain(..) {
             // Panics of tasks are caught, so there is nothing to learn from the result.
             let _ = worker.join();
-        }
-    }
-}
-
-/// Waits for `ready` without sleeping, for at most `patience`. Returns whether it came true.
-fn spin_until(patience: Duration, ready: impl Fn() -> bool) -> bool {
-    let mut start = None;
-    loop {
-        for _ in 0..64 {
-            if ready() {
-                return true;
-            }
-            std::hint::spin_loop();
-        }
-        match start.get_or_insert_with(Instant::now).elapsed() {
-            waited if waited > patience => return false,
-            waited if waited > SPIN => thread::yield_now(),
-            _ => {}
         }
     }
 }

@@ -12,6 +12,7 @@
 mod crew;
 mod output;
 mod scratch;
+mod sync;
 #[cfg(test)]
 mod tests;
 

@@ -29,10 +29,10 @@ pub enum SavedWeights {
 }
 
 impl HostManager {
-    /// Optimizes and partitions a model for devices like these, and writes a file that loads like any model. Nothing
-    /// is put on the devices.
+    /// Optimizes and partitions a model for devices like these, and writes a file that loads with the option
+    /// `allow_compiled`. Nothing is put on the devices.
     pub fn compile_to_file(&self, source: &ModelSource<'_>, path: &Path, saved: SavedWeights) -> Result<()> {
-        let source = &source.with_precision_of(self.options())?;
+        let source = &source.with_options(self.options())?;
         let name = path.file_name().and_then(|name| name.to_str());
         let data_name = format!("{}.data", name.ok_or_else(|| error!(Io, "{} is no file name", path.display()))?);
         let save = |model: Bytes, weights: Vec<Weight>| {

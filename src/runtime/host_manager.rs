@@ -58,7 +58,7 @@ impl HostManager {
 
     /// Loads and compiles a model. Dropping the network removes it from its devices.
     pub fn add_network(self: &Arc<Self>, source: &ModelSource<'_>) -> Result<Network> {
-        let source = &source.with_precision_of(&self.options)?;
+        let source = &source.with_options(&self.options)?;
         let compiled = self.with_threads(|| source.load(&|model, weights| self.load(model, weights, source)))?;
         Ok(Network::new(Arc::clone(self), compiled))
     }

@@ -10,6 +10,7 @@ use super::{HostManager, Priority};
 use crate::backend::{OperatorTime, Request};
 use crate::error::{Context, Result};
 use crate::ir::Signature;
+use crate::limits::run::{Allowance, Brake};
 use crate::partition::Layout;
 use crate::tensor::{Bindings, DType, Input, Output, Shape, Value};
 use crate::{check, error};
@@ -22,6 +23,7 @@ pub struct Network {
     compiled: Compiled,
     name: String,
     counters: Arc<Counters>,
+    brake: Arc<Brake>,
     host: Arc<HostManager>,
 }
 
@@ -53,7 +55,7 @@ impl Sizes {
 impl Network {
     pub(super) fn new(host: Arc<HostManager>, compiled: Compiled) -> Self {
         let (name, counters) = host.statistics.add_network();
-        Self { compiled, name, counters, host }
+        Self { compiled, name, counters, brake: Arc::default(), host }
     }
 
     /// Its name in the statistics.
@@ -63,6 +65,10 @@ impl Network {
 
     pub fn host(&self) -> &Arc<HostManager> {
         &self.host
+    }
+
+    pub fn brake(&self) -> &Brake {
+        &self.brake
     }
 
     pub fn signature(&self) -> &Signature {
@@ -168,11 +174,17 @@ impl Network {
         outputs: &mut [Output<'data>],
         trace: Option<&mut Vec<OperatorTime>>,
     ) -> Result<()> {
+        // A short run has no loops, and ends sooner than anyone could stop it.
+        let is_limited = !sizes.is_short || self.host.options().max_run_memory > 0;
+        let run = |plan: &Plan, request: Request<'_, 'data>| match is_limited {
+            true => Allowance::scope(Some(Allowance::new(self.host.options(), &self.brake)), || plan.run(request)),
+            false => plan.run(request),
+        };
         self.host.with_threads(|| match &self.compiled {
-            Compiled::Once(plan) => plan.run(Request { inputs, outputs, bindings: &sizes.bindings, trace }),
+            Compiled::Once(plan) => run(plan, Request { inputs, outputs, bindings: &sizes.bindings, trace }),
             Compiled::PerInput(variants) => {
                 let plan = variants.plan_for(inputs, &self.host)?;
-                plan.run(Request { inputs, outputs, bindings: &plan.signature.bind(inputs)?, trace })
+                run(&plan, Request { inputs, outputs, bindings: &plan.signature.bind(inputs)?, trace })
             }
         })
     }

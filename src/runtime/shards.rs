@@ -23,7 +23,7 @@ pub struct Sharded {
 /// One partition as a model.
 pub struct Shard {
     pub place: Place,
-    /// A compiled model without weights.
+    /// A compiled model without weights, which loads with the option `allow_compiled`.
     pub model: Vec<u8>,
     /// The inputs that give a shape, each with the model's input that has it.
     pub shapes: Vec<(String, String)>,

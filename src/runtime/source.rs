@@ -50,9 +50,10 @@ impl<'a> ModelSource<'a> {
         self.lend(&|share| ONNXIFIModelLoader::check(share(self.bytes)?, &self.options))
     }
 
-    /// The same source, with the loaders' precision options that `options` turn on.
-    pub(super) fn with_precision_of(&self, options: &Options) -> Result<Self> {
+    /// The same source, with the loaders' options that `options` turn on.
+    pub(super) fn with_options(&self, options: &Options) -> Result<Self> {
         let mut source = self.clone();
+        source.options.allow_compiled |= options.allow_compiled;
         source.options.precision.add_options(options).map(|()| source)
     }
 

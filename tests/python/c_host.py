@@ -87,15 +87,23 @@ class Graph:
             name: (~np.frombuffer(array.tobytes(), np.uint8)).view(array.dtype).reshape(array.shape)
             for name, array in expected.items()
         }
+        finish(self.start(inputs, outputs))
+        return list(outputs.values())
+
+    def start(self, inputs, outputs):
+        """Returns the event of a run on these arrays."""
         fence = Fence(tag=FENCE_TAG)
         call("onnxSetIOAndRunGraph", self.handle, *descriptors(inputs), *descriptors(outputs), byref(fence), None)
-        event = c_void_p(fence.event)
-        state, status, message = c_int32(), c_int32(), ctypes.create_string_buffer(MESSAGE_CAPACITY)
-        call("onnxWaitEventFor", event, 0, byref(state), byref(status), message, byref(c_size_t(MESSAGE_CAPACITY)))
-        call("onnxReleaseEvent", event)
-        if status.value:
-            raise StatusError(status.value, message.value.decode(errors="replace"))
-        return list(outputs.values())
+        return c_void_p(fence.event)
+
+
+def finish(event):
+    """Waits for a run, releases its event and raises its failure."""
+    state, status, message = c_int32(), c_int32(), ctypes.create_string_buffer(MESSAGE_CAPACITY)
+    call("onnxWaitEventFor", event, 0, byref(state), byref(status), message, byref(c_size_t(MESSAGE_CAPACITY)))
+    call("onnxReleaseEvent", event)
+    if status.value:
+        raise StatusError(status.value, message.value.decode(errors="replace"))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ IMAGES = [np.asarray(Image.open(path), np.float32)[None, None] / 255 for path in
 
 
 def classes(*model):
-    return [line["top"][0]["class"] for line in json_lines("classify", THREE, SEVEN, "-m", *model)]
+    return [line["top"][0]["class"] for line in json_lines("classify", THREE, SEVEN, "--allow-compiled", "-m", *model)]
 
 
 def ranges(path):
@@ -32,6 +32,11 @@ def test_compile(place):
     glow("compile", "-m", DIGITS, "-o", "compiled.onnx", "--weights", place)
     assert Path("compiled.onnx.data").exists() == (place == "beside")
     assert classes("compiled.onnx", *(["--deferred-weights", DIGITS] if place == "omitted" else [])) == [3, 7]
+
+
+def test_a_compiled_file_needs_its_flag():
+    glow("compile", "-m", DIGITS, "-o", "compiled.onnx")
+    assert "--allow-compiled" in glow("classify", THREE, "-m", "compiled.onnx", status=1).stderr
 
 
 def test_the_source_is_never_overwritten():

@@ -1,5 +1,7 @@
 """Models that are compiled ahead of time."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -17,6 +19,8 @@ from recommenders import FOUR_DEVICES, assert_computes, dlrm, save_weights, weig
 
 IMAGE = {"x": np.random.default_rng(0).normal(size=(1, 16, 12, 12)).astype(np.float32)}
 TOKENS = {"x": np.random.default_rng(0).normal(size=(2, 5, 16)).astype(np.float32)}
+
+open_compiled = partial(InferenceSession, allow_compiled=True)
 
 CONVOLUTIONS = """
     block (float[1, 16, 12, 12] x) => (float[1, 16, 24, 24] y) <float[4] doubling = {1, 1, 2, 2}> {
@@ -65,7 +69,7 @@ def test_a_file_without_weights_runs_with_two_sets_of_them(tmp_path, text, feed)
     for seed in (1, 2):
         model, weights = trained(text, seed)
         save_file(weights, tmp_path / "weights.safetensors")
-        session = InferenceSession(tmp_path / "model.onnx", weights=tmp_path / "weights.safetensors")
+        session = open_compiled(tmp_path / "model.onnx", weights=tmp_path / "weights.safetensors")
         assert_computes(session, model, feed)
         assert operators(session, feed) == operators(InferenceSession(model.SerializeToString()), feed)
 
@@ -78,6 +82,16 @@ def test_a_c_host_gives_a_compiled_file_its_weights(tmp_path):
         (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, IMAGE)
         with c_host.load((tmp_path / "model.onnx").read_bytes(), "CPU", weights, [ahead_of_time]) as graph:
             np.testing.assert_allclose(graph.run(IMAGE, {"y": expected})[0], expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_compiled_file_loads_only_when_that_is_asked_for(tmp_path):
+    path = tmp_path / "model.onnx"
+    compile_model(DIGITS, path)
+    for model in (path, path.read_bytes()):
+        with pytest.raises(glow.InvalidModelError, match="if you trust it, set the option allow_compiled"):
+            InferenceSession(model)
+    with pytest.raises(c_host.StatusError, match="ONNXIFI_OPTIMIZATION_AOT"), c_host.load(path.read_bytes(), "CPU"):
+        pass
 
 
 def test_quantized_weights_that_come_later_reach_the_integer_kernels(tmp_path):
@@ -95,7 +109,7 @@ def test_quantized_weights_that_come_later_reach_the_integer_kernels(tmp_path):
 
     compile_model(quantized(0).SerializeToString(), tmp_path / "model.onnx", weights="omitted")
     onnx.save(quantized(1), tmp_path / "retrained.onnx")
-    session = InferenceSession(tmp_path / "model.onnx", weights=tmp_path / "retrained.onnx")
+    session = open_compiled(tmp_path / "model.onnx", weights=tmp_path / "retrained.onnx")
     assert "IntegerProduct" in session.describe()
     assert_computes(session, quantized(1), TOKENS)
 
@@ -108,11 +122,11 @@ def test_partitions_come_from_the_file(tmp_path):
     metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     assert (metadata["numPartitions"], metadata["partition_4_numLogicalDevices"]) == ("5", "4")
     for seed, form in [(1, "index"), (2, "onnx")]:
-        session = InferenceSession(path, weights=save_weights(weights_of(seed), tmp_path, form), **FOUR_DEVICES)
+        session = open_compiled(path, weights=save_weights(weights_of(seed), tmp_path, form), **FOUR_DEVICES)
         assert session.layout()[-1].name == "NonSLSPartition_"
         assert_computes(session, dlrm(weights_of(seed)))
     with pytest.raises(glow.OutOfMemoryError, match="SLSPartition_"):
-        InferenceSession(path, weights=tmp_path / "source.onnx", **FOUR_DEVICES | {"num_devices": 2})
+        open_compiled(path, weights=tmp_path / "source.onnx", **FOUR_DEVICES | {"num_devices": 2})
 
 
 @pytest.mark.parametrize(("weights", "files"), [("inside", 1), ("beside", 2)])
@@ -120,7 +134,7 @@ def test_a_file_with_weights_needs_nothing_else(tmp_path, weights, files):
     model, _ = trained(CONVOLUTIONS, 0)
     compile_model(model.SerializeToString(), tmp_path / "model.onnx", weights=weights)
     assert len(list(tmp_path.iterdir())) == files
-    assert_computes(InferenceSession(tmp_path / "model.onnx"), model, IMAGE)
+    assert_computes(open_compiled(tmp_path / "model.onnx"), model, IMAGE)
 
 
 def test_a_value_that_is_compiled_in_cannot_change_unnoticed(tmp_path):
@@ -128,7 +142,7 @@ def test_a_value_that_is_compiled_in_cannot_change_unnoticed(tmp_path):
     compile_model(model.SerializeToString(), tmp_path / "model.onnx", weights="omitted")
     save_file(weights | {"quarter": np.array(0.5, np.float32)}, tmp_path / "weights.safetensors")
     with pytest.raises(glow.Error, match='"quarter" differs from the value that is compiled'):
-        InferenceSession(tmp_path / "model.onnx", weights=tmp_path)
+        open_compiled(tmp_path / "model.onnx", weights=tmp_path)
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "Winograd"])
@@ -137,7 +151,7 @@ def test_a_convolution_keeps_its_pinned_algorithm(tmp_path, algorithm):
     pin = {"stem": {"CPU_algorithm": algorithm}}
     compile_model(model.SerializeToString(), tmp_path / "model.onnx", node_options=pin)
     for session in (
-        InferenceSession(tmp_path / "model.onnx"),
+        open_compiled(tmp_path / "model.onnx"),
         InferenceSession(model.SerializeToString(), node_options=pin),
     ):
         assert f"Conv ({algorithm})" in operators(session, IMAGE)
@@ -161,13 +175,13 @@ def test_bad_node_options_leave_no_file(tmp_path, options, message):
 def test_damage_is_refused_or_harmless(tmp_path):
     compile_model(DIGITS, tmp_path / "model.onnx")
     data, feed = (tmp_path / "model.onnx").read_bytes(), {"image": np.ones((1, 1, 8, 8), np.float32)}
-    (expected,), refused = InferenceSession(data).run(None, feed), 0
+    (expected,), refused = open_compiled(data).run(None, feed), 0
     places = [*range(0, 1500, 19), *range(1500, len(data), 1999), *range(len(data) - 700, len(data), 11)]
     for at in places:
         with pytest.raises((glow.InvalidModelError, glow.UnsupportedError)):
-            InferenceSession(data[:at] if at < len(data) - 700 else data[: at - 700])
+            open_compiled(data[:at] if at < len(data) - 700 else data[: at - 700])
         try:
-            (found,) = InferenceSession(data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]).run(None, feed)
+            (found,) = open_compiled(data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]).run(None, feed)
             np.testing.assert_array_equal(found, expected)
         except (glow.InvalidModelError, glow.UnsupportedError, glow.DeviceUnavailableError):
             refused += 1
@@ -181,7 +195,7 @@ def test_newer_files_and_glows_own_are_refused_by_name(tmp_path):
     next(entry for entry in model.metadata_props if entry.key == "glowOnnxifiFormat").value = "2"
     onnx.save(model, path)
     with pytest.raises(glow.UnsupportedError, match=r"model.onnx: the compiled model has format 2"):
-        InferenceSession(path)
+        open_compiled(path)
     with pytest.raises(glow.UnsupportedError, match="load the source model"):
         InferenceSession(parse("glow (float[1] x) => (float[1] y) { y = Glow_Relu(x) }").SerializeToString())
 
@@ -192,7 +206,7 @@ def test_the_conformance_cases_pass_from_compiled_files(tmp_path):
     for case in cases:
         try:
             compile_model(case.model.SerializeToString(), tmp_path / "model.onnx")
-            prepared = glow_onnxifi.backend.prepare(onnx.load(tmp_path / "model.onnx"))
+            prepared = glow_onnxifi.backend.prepare(onnx.load(tmp_path / "model.onnx"), allow_compiled=True)
             results = [prepared.run(inputs) for inputs, _ in case.data_sets]
             assert_matches(results, [outputs for _, outputs in case.data_sets], case.rtol, case.atol)
         except (glow.Error, AssertionError) as error:

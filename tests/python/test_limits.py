@@ -1,5 +1,6 @@
 """Past a limit, a model is refused by name. Each runs in a process with caps on its memory, time and stack."""
 
+import json
 import subprocess
 import sys
 
@@ -11,12 +12,12 @@ from models import parse, serialized
 
 # Runs a model without inputs, on a thread with a small stack, and prints the outcome.
 CHILD = """
-import resource, sys, threading
+import json, resource, sys, threading
 import glow_onnxifi
 
 def attempt():
     try:
-        session = glow_onnxifi.InferenceSession(sys.argv[1], backend=sys.argv[2], num_threads=2, max_memory=sys.argv[3])
+        session = glow_onnxifi.InferenceSession(sys.argv[1], num_threads=2, **json.loads(sys.argv[2]))
         print("computed", session.run(None, {})[0])
     except glow_onnxifi.Error as error:
         print(type(error).__name__, error)
@@ -31,10 +32,11 @@ threading.Thread(target=attempt).start()
 
 @pytest.fixture
 def outcome(tmp_path):
-    def run(model, backend="CPU", mebibytes=64):
+    def run(model, backend="CPU", mebibytes=64, **options):
         path = tmp_path / "model.onnx"
         path.write_bytes(model) if isinstance(model, bytes) else model(path)
-        command = [sys.executable, "-c", CHILD, path, backend, str(mebibytes << 10)]
+        options |= {"backend": backend, "max_memory": mebibytes << 10}
+        command = [sys.executable, "-c", CHILD, path, json.dumps(options)]
         child = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
         assert (child.returncode, child.stderr) == (0, "")
         return child.stdout
@@ -161,3 +163,21 @@ def test_memory_past_the_ceiling(outcome, name, backend):
 def test_the_default_ceiling_follows_the_limits_of_the_process(outcome):
     model = serialized("g () => (y) <int64[1] shape = {4294967296}> { y = ConstantOfShape(shape) }")
     assert int(outcome(model, mebibytes=0).split("max_memory allows ")[1]) < 8 << 30
+
+
+@pytest.mark.parametrize("backend", ["CPU", "Interpreter"])
+@pytest.mark.parametrize("name", ["many results", "a loop's stack", "doubled text"])
+def test_memory_past_a_runs_limit(outcome, name, backend):
+    assert "max_run_memory allows 8388608" in outcome(GREEDY[name], backend, mebibytes=0, max_run_memory=8192)
+
+
+@pytest.mark.parametrize("backend", ["CPU", "Interpreter"])
+@pytest.mark.parametrize(
+    ("operator", "expected"),
+    [("MaxPool<", 3.0), ("AveragePool<", 2.0), ("AveragePool<count_include_pad = 1,", 4 / 8e12)],
+)
+def test_a_window_of_trillions_of_taps_costs_only_those_on_its_input(outcome, operator, expected, backend):
+    model = serialized(f"""g () => (y) <float[1, 1, 1, 2] x = {{1, 3}}> {{
+        pooled = {operator} kernel_shape = [4000000, 2000000], pads = [3999999, 1999998, 0, 0]>(x)
+        y = Squeeze(pooled) }}""")
+    assert float(outcome(model, backend).removeprefix("computed")) == pytest.approx(expected, rel=1e-6, abs=0)

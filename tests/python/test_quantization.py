@@ -197,9 +197,10 @@ def test_a_compiled_file_keeps_the_quantization(profile, tmp_path):
     model, x = residual_net(), noise(4, 3, 8, 8)
     calibrate(model, [{"x": x}], profile)
     glow_onnxifi.compile_model(model, tmp_path / "compiled.onnx", load_profile=profile)
-    np.testing.assert_allclose(run(tmp_path / "compiled.onnx", x), run(model, x, load_profile=profile), atol=1e-5)
+    found = run(tmp_path / "compiled.onnx", x, allow_compiled=True)
+    np.testing.assert_allclose(found, run(model, x, load_profile=profile), atol=1e-5)
     with pytest.raises(glow_onnxifi.Error, match="give its source"):
-        run(tmp_path / "compiled.onnx", x, load_profile=profile)
+        run(tmp_path / "compiled.onnx", x, allow_compiled=True, load_profile=profile)
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,8 @@ fn any_assignment_keeps_the_result() {
 
 #[test]
 fn compiled_files_keep_the_result() {
-    let (options, cpu) = (Options { num_devices: 4, ..Options::default() }, crate::sketch::open(DeviceKind::Cpu));
+    let options = Options { num_devices: 4, allow_compiled: true, ..Options::default() };
+    let cpu = crate::sketch::open(DeviceKind::Cpu);
     let targets = [Target { kind: DeviceKind::Cpu, room: vec![u64::MAX; 4], supports: &|_, _| true }];
     for seed in 0..GRAPHS {
         let graph = any_graph(seed);

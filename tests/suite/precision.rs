@@ -90,6 +90,7 @@ fn one_compiled_graph_serves_a_retrained_snapshot() {
     assert_eq!(real.lock()["fc"], pair(0.5, 40));
 
     let mut served = ModelSource { bytes: &compiled, weights, ..ModelSource::default() };
+    served.options.allow_compiled = true;
     assert!(run(&served, &options, x).unwrap_err().message().contains("has a dummy scale"));
     served.options.precision.replace_dummy_tqps = Some(real.lock().clone());
     assert_close(&run(&served, &options, x).unwrap(), expected, 0.0);

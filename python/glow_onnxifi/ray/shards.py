@@ -60,7 +60,7 @@ class ShardHolder:
         files.check()
         for index, shard in shards.items():
             weights = files.path if shard.weights else None
-            self.sessions[index] = InferenceSession(shard.model, weights=weights, **options)
+            self.sessions[index] = InferenceSession(shard.model, weights=weights, **{**options, "allow_compiled": True})
         files.check()
 
     def weight_bytes(self) -> int:

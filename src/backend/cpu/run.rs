@@ -12,9 +12,13 @@ use crate::backend::OperatorTime;
 use crate::error::{Context, ErrorKind, Result};
 use crate::ir::ops::If;
 use crate::ir::{Evaluation, RunRegions};
+use crate::limits::run::checkpoint;
 use crate::plan::{Operand, Place, Step};
 use crate::tensor::{Bindings, Buffer, Input, Output, Tensor, TensorView, TensorViewMut, Value};
 use crate::{check, error};
+
+/// Reading the clock costs half as much as the shortest step.
+const STEPS_PER_CHECKPOINT: usize = 16;
 
 impl Program {
     pub(super) fn execute(
@@ -55,7 +59,10 @@ impl<'output> Run<'_, '_, 'output> {
     fn all_steps(mut self, bindings: &mut Bindings, mut trace: Option<&mut Vec<OperatorTime>>) -> Result<()> {
         let Program { plan, actions, .. } = self.program;
         self.workspace.prepare(plan, bindings)?;
-        for (step, action) in plan.steps.iter().zip(actions) {
+        for (number, (step, action)) in (1..).zip(plan.steps.iter().zip(actions)) {
+            if number % STEPS_PER_CHECKPOINT == 0 {
+                checkpoint()?;
+            }
             let start = trace.is_some().then(Instant::now);
             self.step(step, action, bindings).within(|| &action.origin)?;
             step.releases.iter().for_each(|&owned| self.workspace.owned[owned] = Value::None);

@@ -37,7 +37,7 @@ impl Operator for ArgMaxPool {
         cx.compute(|index| {
             let position = unravel(index, &shape);
             let (image, channel) = (position[0], position[last]);
-            let taps = window.taps_at(&position[1..last], &pads).filter_map(|coordinates| {
+            let taps = window.taps_at(&position[1..last], &pads, x.shape()).filter_map(|(_, coordinates)| {
                 let pixel = Window::pixel(x.shape(), image, &coordinates)?;
                 Some((numbers.float(pixel * shape[last] + channel), coordinates))
             });

@@ -67,7 +67,7 @@ impl Operator for Conv {
         self.epilogue.evaluate(cx, |index, term| {
             let position = unravel(index, &shape);
             let (filter, first_channel) = (position[last], position[last] / filters_per_group * depth);
-            for (tap, coordinates) in self.window.taps_at(&position[1..last], &pads).enumerate() {
+            for (tap, coordinates) in self.window.taps_at(&position[1..last], &pads, x).take_while(|_| depth > 0) {
                 if let Some(pixel) = Window::pixel(x, position[0], &coordinates) {
                     (0..depth)
                         .for_each(|c| term(pixel * x[last] + first_channel + c, (filter * depth + c) * taps + tap));
@@ -103,7 +103,8 @@ impl Operator for ConvTranspose {
         self.epilogue.evaluate(cx, |index, term| {
             let position = unravel(index, &shape);
             let (group, filter) = (position[last] / filters_per_group, position[last] % filters_per_group);
-            for tap in 0..taps {
+            // Weights without channels take no memory, so nothing else bounds their taps.
+            for tap in (0..taps).take_while(|_| depth > 0) {
                 // The input pixel that reaches this output through this tap, if there is one.
                 let source = |(axis, offset): (usize, usize)| {
                     let distance = position[axis + 1] as i64 + pads[axis].0 - (offset * dilations[axis]) as i64;

@@ -56,16 +56,18 @@ impl Operator for Pool {
         let (numbers, pads, last) = (x.numbers()?, self.window.resolve_pads(cx.bindings)?, shape.len() - 1);
         cx.compute(|index| {
             let position = unravel(index, &shape);
-            let taps = || self.window.taps_at(&position[1..last], &pads);
-            let pixels = taps().filter_map(|coordinates| Window::pixel(x.shape(), position[0], &coordinates));
+            let taps = self.window.taps_at(&position[1..last], &pads, x.shape());
+            let pixels = taps.filter_map(|(_, coordinates)| Window::pixel(x.shape(), position[0], &coordinates));
             let mut elements = pixels.map(|pixel| numbers.get(pixel * shape[last] + position[last]));
             match self.kind {
                 PoolKind::Max => Reduction::Max.over(x.dtype(), &mut elements),
                 PoolKind::Average => Reduction::Mean.over(x.dtype(), &mut elements),
                 PoolKind::AverageWithPads => {
-                    let on_pads =
-                        |at: &[i64]| (0..at.len()).all(|axis| at[axis] < x.shape()[axis + 1] as i64 + pads[axis].1);
-                    let divisor = taps().filter(|coordinates| on_pads(coordinates)).count();
+                    let along = |(axis, &(before, after)): (usize, &(i64, i64))| {
+                        let end = x.shape()[axis + 1] as i128 + i128::from(after);
+                        self.window.taps_before(axis, position[axis + 1], before, end)
+                    };
+                    let divisor: usize = pads.iter().enumerate().map(along).product();
                     Ok(Number::Float(elements.map(Number::to_f64).sum::<f64>() / divisor as f64))
                 }
             }

@@ -1,10 +1,11 @@
 //! The sliding window of convolutions and pools.
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::check;
 use crate::error::Result;
-use crate::ir::unravel;
+use crate::ir::evaluation::advance;
 use crate::tensor::{Bindings, Dim, Shape, TensorType, element_count};
 
 /// One entry for each spatial axis of a channels-last tensor `[N, spatial..., C]`.
@@ -44,7 +45,7 @@ impl Window {
     }
 
     /// The pads in one run.
-    pub fn resolve_pads(&self, bindings: &Bindings) -> Result<smallvec::SmallVec<[(i64, i64); 3]>> {
+    pub fn resolve_pads(&self, bindings: &Bindings) -> Result<SmallVec<[(i64, i64); 3]>> {
         self.pads.iter().map(|(before, after)| Ok((bindings.integer(before)?, bindings.integer(after)?))).collect()
     }
 
@@ -64,16 +65,40 @@ impl Window {
         Ok(&x.dims[1..=rank])
     }
 
-    /// For each tap of the window at output position `at`: the input coordinates, counted from the unpadded origin.
-    pub fn taps_at<'a>(
-        &'a self,
-        at: &'a [usize],
-        pads: &'a [(i64, i64)],
-    ) -> impl Iterator<Item = smallvec::SmallVec<[i64; 3]>> + 'a {
-        (0..self.taps()).map(move |tap| {
-            let tap: Shape = unravel(tap, &self.kernel);
-            let coordinate = |axis: usize| (at[axis] * self.strides[axis] + tap[axis] * self.dilations[axis]) as i64;
-            (0..self.rank()).map(|axis| coordinate(axis) - pads[axis].0).collect()
+    /// The taps along an axis that lie before the input coordinate `end`, with the window at output position `at`.
+    pub(super) fn taps_before(&self, axis: usize, at: usize, pad_before: i64, end: i128) -> usize {
+        let distance = (end - self.origin(axis, at, pad_before)).max(0) as u128;
+        distance.div_ceil(self.dilations[axis] as u128).min(self.kernel[axis] as u128) as usize
+    }
+
+    /// The input coordinate of the first tap, which is negative in the padding.
+    fn origin(&self, axis: usize, at: usize, pad_before: i64) -> i128 {
+        at as i128 * self.strides[axis] as i128 - i128::from(pad_before)
+    }
+
+    /// The taps of the window at output position `at` that fall on an input of this shape: the number of each, and
+    /// its input coordinates. Padding takes no time, however much of the window it fills.
+    pub fn taps_at(
+        &self,
+        at: &[usize],
+        pads: &[(i64, i64)],
+        shape: &[usize],
+    ) -> impl Iterator<Item = (usize, SmallVec<[i64; 3]>)> + use<'_> {
+        let (mut starts, mut counts) = (SmallVec::<[(usize, i64); 3]>::new(), Shape::new());
+        for (axis, (&at, &(pad, _))) in at.iter().zip(pads).enumerate() {
+            let [first, end] = [0, shape[axis + 1]].map(|end| self.taps_before(axis, at, pad, end as i128));
+            starts.push((first, (self.origin(axis, at, pad) + (first * self.dilations[axis]) as i128) as i64));
+            counts.push(end - first);
+        }
+        let mut steps = Shape::from_elem(0, self.rank());
+        (0..counts.iter().product()).map(move |_: usize| {
+            let (mut number, mut coordinates) = (0, SmallVec::new());
+            for (axis, (&(first, coordinate), &step)) in starts.iter().zip(&steps).enumerate() {
+                number = number * self.kernel[axis] + first + step;
+                coordinates.push(coordinate + (step * self.dilations[axis]) as i64);
+            }
+            advance(&mut steps, &counts);
+            (number, coordinates)
         })
     }
 

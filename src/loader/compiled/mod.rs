@@ -7,10 +7,12 @@
 //! nothing depends on the CPU that wrote the file.
 
 mod read;
+mod reseal;
 mod write;
 
 use prost::Message;
 pub(super) use read::read;
+pub use reseal::reseal;
 use serde::{Deserialize, Serialize};
 pub use write::Encoded;
 

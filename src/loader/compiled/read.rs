@@ -15,6 +15,12 @@ use crate::loader::{AssignedPartition, LoadOptions};
 use crate::{check, error};
 
 pub fn read(model: ModelProto, options: &LoadOptions) -> Result<CompiledModel> {
+    check!(
+        options.allow_compiled,
+        InvalidModel,
+        "this is a compiled model, which skips the checks that a source model gets; if you trust it, set the option \
+         allow_compiled (--allow-compiled), or in C the graph property ONNXIFI_OPTIMIZATION_AOT"
+    )?;
     let graph = model.graph.as_ref().ok_or_else(|| damaged("it has no graph"))?;
     let number = |key: &str| {
         let entry = model.metadata_props.iter().find(|entry| entry.key() == key);

@@ -15,6 +15,7 @@ use super::{Plan, Stage};
 use crate::backend::{OperatorTime, Request};
 use crate::error;
 use crate::error::{Context, Result};
+use crate::limits::run::Allowance;
 use crate::partition::{Wire, is_plain};
 use crate::pool;
 use crate::runtime::{Device, STACK_BYTES, contain_panic};
@@ -113,9 +114,10 @@ impl Stage {
 
 impl Wave<'_, '_> {
     fn run_all(&self, stages: &[usize], tasks: &[Mutex<Task<'_, '_>>]) {
+        let allowance = Allowance::current();
         let run = |index: usize| {
             let task = &mut *tasks[index].lock();
-            task.outcome = contain_panic(|| self.run(task)).flatten();
+            task.outcome = contain_panic(|| Allowance::scope(allowance.clone(), || self.run(task))).flatten();
         };
         let stages = || stages.iter().map(|&stage| &self.plan.stages[stage]);
         let last_at_least = |time| {

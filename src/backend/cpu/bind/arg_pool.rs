@@ -20,13 +20,13 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
         let (pads, last) = (window.resolve_pads(call.bindings)?, shape.len() - 1);
         let (channels, plane) = (shape[last], shape[1..last].iter().product::<usize>());
         let pixels = Shape::from(&call.outputs[0].shape()[..last]);
-        let grain = TASK_WORK.div_ceil(channels * window.taps());
+        let grain = TASK_WORK.div_ceil(channels.saturating_mul(window.taps()));
         pool::for_each_rows(call.outputs[0].as_mut_slice::<i64>(), channels, grain, |rows, out| {
             let mut best = vec![0f32; channels];
             for (row, places) in rows.zip(out.chunks_exact_mut(channels)) {
                 let position = unravel(row, &pixels);
                 places.fill(-1);
-                for coordinates in window.taps_at(&position[1..], &pads) {
+                for (_, coordinates) in window.taps_at(&position[1..], &pads, shape) {
                     let Some(pixel) = Window::pixel(shape, position[0], &coordinates) else { continue };
                     let first = op.place(shape, position[0], 0, &coordinates);
                     for (channel, ((best, place), &value)) in
