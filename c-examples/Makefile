@@ -17,10 +17,10 @@ demo: $(BUILD)/classify
 test: all
 	@./test.sh $(BUILD) $(LIBRARY)
 
-$(BUILD)/classify: classify.c files.c files.h ../include/onnxifi.h | $(BUILD)
+$(BUILD)/classify: classify.c files.c files.h floats.h ../include/onnxifi.h | $(BUILD)
 	$(CC) $(FLAGS) $(filter %.c,$^) -o $@ -ldl
 
-$(BUILD)/inspect $(BUILD)/stream: $(BUILD)/%: %.c check.h files.c files.h ../include/onnxifi.h | $(BUILD)
+$(BUILD)/inspect $(BUILD)/stream: $(BUILD)/%: %.c check.h files.c files.h floats.h ../include/onnxifi.h | $(BUILD)
 	$(CC) $(FLAGS) $(filter %.c,$^) -o $@ $(LINK)
 
 $(BUILD)/serve: serve.cpp ../include/onnxifi.h | $(BUILD)

@@ -9,6 +9,7 @@
 #include <time.h>
 
 #include "files.h"
+#include "floats.h"
 
 enum { MAX_IDS = 32, ONNX_ID = 1, MAX_RANK = 8, TIMED_RUNS = 10, CLASSES_SHOWN = 3 };
 
@@ -54,18 +55,6 @@ static onnxGlowTensorInfo only_tensor(onnxGlowGetGraphInputsFunction list, onnxG
     if (count != 1) fail("expected a model with one %s, found %zu", what, count);
     check(status);
     return info;
-}
-
-static onnxTensorDescriptorV1 describe(const char *name, uint32_t rank, const uint64_t *shape, float *values) {
-    return (onnxTensorDescriptorV1){
-        .tag = ONNXIFI_TAG_TENSOR_DESCRIPTOR_V1,
-        .name = name,
-        .dataType = ONNXIFI_DATATYPE_FLOAT32,
-        .memoryType = ONNXIFI_MEMORY_TYPE_CPU,
-        .dimensions = rank,
-        .shape = shape,
-        .buffer = (onnxPointer)(uintptr_t)values,
-    };
 }
 
 /* The image as a network takes it: colours normalized as for ImageNet, and one plane per channel unless told otherwise.
@@ -117,7 +106,7 @@ static void classify(onnxBackendID id, onnxGraph graph, Image image) {
     uint64_t planar[] = {1, image.channels, image.height, image.width};
     uint64_t interleaved[] = {1, image.height, image.width, image.channels};
     float *values = network_input(image, channels_last);
-    onnxTensorDescriptorV1 input = describe(in.name, 4, channels_last ? interleaved : planar, values);
+    onnxTensorDescriptorV1 input = floats(in.name, 4, channels_last ? interleaved : planar, values);
 
     uint64_t rank_and_shape[1 + MAX_RANK];
     size_t words = 1 + MAX_RANK, classes = 1;
@@ -126,7 +115,7 @@ static void classify(onnxBackendID id, onnxGraph graph, Image image) {
     float *scores = allocate(classes, sizeof(float));
 
     double best =
-        time_runs(id, graph, input, describe(out.name, (uint32_t)rank_and_shape[0], rank_and_shape + 1, scores));
+        time_runs(id, graph, input, floats(out.name, (uint32_t)rank_and_shape[0], rank_and_shape + 1, scores));
     print_best(scores, classes);
     printf("  time: %.3f ms, the best of %d runs\n", best, TIMED_RUNS);
     free(values);

@@ -9,6 +9,7 @@
 
 #include "check.h"
 #include "files.h"
+#include "floats.h"
 
 enum { MAX_IDS = 32, ONNX_ID = 1, CLASSES = 10, FEATURES = 512 };
 
@@ -49,20 +50,6 @@ static void close_layer(void *cursor) {
     fclose(own->file);
     free(own->values);
     free(own);
-}
-
-/* Without values, it describes an offline weight. */
-static onnxTensorDescriptorV1 floats(const char *name, uint32_t rank, const uint64_t *shape, float *values) {
-    return (onnxTensorDescriptorV1){
-        .tag = ONNXIFI_TAG_TENSOR_DESCRIPTOR_V1,
-        .name = name,
-        .dataType = ONNXIFI_DATATYPE_FLOAT32,
-        .memoryType = ONNXIFI_MEMORY_TYPE_CPU,
-        .dimensions = rank,
-        .shape = shape,
-        .isOffline = values == NULL,
-        .buffer = (onnxPointer)(uintptr_t)values,
-    };
 }
 
 static void classify(onnxGraph graph, Image image) {

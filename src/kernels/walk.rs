@@ -7,13 +7,9 @@ use smallvec::{SmallVec, smallvec};
 /// Distances in elements, one per axis.
 pub type Strides = SmallVec<[isize; 8]>;
 
-/// The strides of a row-major tensor.
+/// The strides of a row-major tensor, with a sign.
 pub fn contiguous_strides(shape: &[usize]) -> Strides {
-    let mut strides: Strides = smallvec![1; shape.len()];
-    for axis in (1..shape.len()).rev() {
-        strides[axis - 1] = strides[axis].wrapping_mul(shape[axis] as isize);
-    }
-    strides
+    crate::tensor::strides(shape).into_iter().map(usize::cast_signed).collect()
 }
 
 /// The strides at which a row-major tensor of `shape` is read when broadcast to `rank` axes.

@@ -1,6 +1,6 @@
 //! Recognizes attention, and lets it read Q, K and V where their projections wrote them.
 
-use super::pattern::{Affine, MAX_DEPTH, either_order, is_movement, operand_of, views_of};
+use super::pattern::{Affine, MAX_DEPTH, either_order, is_movement, operand_of, unstretched, views_of};
 use super::{Rewriter, Rule};
 use crate::ir::ops::{Attention, Binary, Broadcast, Epilogue, MatMul, Reshape, Select, Softmax, Unary};
 use crate::ir::{Graph, Node, ValueId, View};
@@ -97,7 +97,6 @@ fn with_batch(g: &mut Rewriter, x: ValueId, from: &[Dim], to: &[Dim]) -> Option<
 fn build_mask(g: &mut Rewriter, masks: Vec<(Mask, f64, Dims)>, batch: &[Dim]) -> Option<Option<ValueId>> {
     let mut total = None;
     for (mask, factor, dims) in masks {
-        let unstretched = |g: &Rewriter, x| g.made_by::<Broadcast>(x).map_or(x, |(_, inputs)| inputs[0]);
         let mut addend = match mask {
             Mask::Added(addend) => unstretched(g, addend),
             Mask::Selected { condition, hides, constant } => {
@@ -180,7 +179,7 @@ fn before_repeating(g: &mut Rewriter, x: ValueId) -> Option<ValueId> {
     let (repeated, _) = views_of(g, x, &passes).into_iter().rfind(|(source, view)| {
         g.made_by::<Broadcast>(*source).is_some() && view.is_contiguous() && view.offset == Dim::ZERO
     })?;
-    let source = g.made_by::<Broadcast>(repeated)?.1[0];
+    let source = unstretched(g, repeated);
     let ([batch, heads, one, positions, width], merged) = (g.dims(source), g.dims(x)) else { return None };
     let dims = [batch, heads, positions, width].map(Dim::clone);
     let keeps_rest = [0, 2, 3].iter().all(|&axis| merged[axis] == dims[axis]) && g.dims(repeated).get(1) == Some(heads);

@@ -1,8 +1,9 @@
 //! Lets norms and pools work in the layout that their input already has.
 
 use super::layout::{follows_window, transposed};
+use super::pattern::unstretched;
 use super::{Rewriter, Rule};
-use crate::ir::ops::{Binary, Broadcast, LayerNorm, Pool, Reshape};
+use crate::ir::ops::{Binary, LayerNorm, Pool, Reshape};
 use crate::ir::{Graph, Node, ValueId};
 use crate::tensor::Dim;
 
@@ -12,8 +13,7 @@ pub(super) const RULES: &[Rule] = &[group_norm_on_channels_last, drop_identity_a
 const NARROWEST_PLANE: usize = 32;
 
 fn is_filled_with(g: &Graph, value: ValueId, wanted: f64) -> bool {
-    let source = g.made_by::<Broadcast>(value).map_or(value, |(_, inputs)| inputs[0]);
-    let numbers = g.as_constant(source).and_then(|tensor| tensor.numbers().ok());
+    let numbers = g.as_constant(unstretched(g, value)).and_then(|tensor| tensor.numbers().ok());
     numbers.is_some_and(|numbers| numbers.iter().all(|x| x.to_f64() == wanted))
 }
 

@@ -1,7 +1,7 @@
 //! Questions that several rules ask about how a value was made.
 
 use super::Rewriter;
-use crate::ir::ops::{Binary, Reshape, Unary, view_through};
+use crate::ir::ops::{Binary, Broadcast, Reshape, Unary, view_through};
 use crate::ir::{Graph, Node, ValueId, View};
 use crate::tensor::Dim;
 
@@ -68,6 +68,11 @@ impl Affine {
         }
         all
     }
+}
+
+/// The value under a broadcast, or `value` itself.
+pub(super) fn unstretched(g: &Graph, value: ValueId) -> ValueId {
+    g.made_by::<Broadcast>(value).map_or(value, |(_, inputs)| inputs[0])
 }
 
 /// The value under a reshape, provided that nothing else reads either.

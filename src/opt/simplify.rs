@@ -1,8 +1,8 @@
 //! Algebraic clean-up. Nothing here changes a result, apart from the sign of a zero.
 
-use super::pattern::{Affine, either_order};
+use super::pattern::{Affine, either_order, unstretched};
 use super::{Rewriter, Rule};
-use crate::ir::ops::{Binary, Broadcast, Cast, Concat, Function, Gather, Pad, Reshape, Select, Span, Unary};
+use crate::ir::ops::{Binary, Cast, Concat, Function, Gather, Pad, Reshape, Select, Span, Unary};
 use crate::ir::{Node, ValueId};
 use crate::tensor::{DType, Dim};
 
@@ -114,8 +114,7 @@ fn drop_empty_pad(_: &mut Rewriter, node: &Node) -> Option<ValueId> {
 /// Elementwise operators broadcast by themselves, so they work on the small tensors and stretch only the result.
 fn broadcast_afterwards(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     Function::of(&*node.op)?;
-    let unstretched = |&input: &ValueId| g.made_by::<Broadcast>(input).map_or(input, |(_, inputs)| inputs[0]);
-    let inputs: Vec<ValueId> = node.inputs.iter().map(unstretched).collect();
+    let inputs: Vec<ValueId> = node.inputs.iter().map(|&input| unstretched(g, input)).collect();
     let small = (inputs != node.inputs).then(|| g.add_node(node.op.clone(), &inputs).ok())??[0];
     let dims = g.dims(node.output()).to_vec();
     g.broadcast(small, &dims).ok()

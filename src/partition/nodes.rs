@@ -5,8 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::Target;
 use crate::ir::ops::Placeholder;
 use crate::ir::{Graph, Node, NodeId, Source, ValueId};
-use crate::plan::NOMINAL_SIZE;
-use crate::tensor::Bindings;
+use crate::plan::nominal;
 
 /// Memory that a device holds once, however many of its nodes read it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,16 +20,14 @@ pub(super) struct Nodes<'a> {
     is_copied: Vec<bool>,
     /// For each node, the last earlier one that binds symbols.
     binder_before: Vec<Option<NodeId>>,
-    nominal: Bindings,
     /// See [`Graph::conversions`].
     conversions: HashMap<ValueId, &'a Node>,
 }
 
 impl<'a> Nodes<'a> {
     pub fn new(graph: &'a Graph, targets: &[Target<'_>]) -> Self {
-        let nominal = Bindings::uniform(NOMINAL_SIZE);
         let mut nodes =
-            Self { graph, is_copied: Vec::new(), binder_before: Vec::new(), nominal, conversions: graph.conversions() };
+            Self { graph, is_copied: Vec::new(), binder_before: Vec::new(), conversions: graph.conversions() };
         let mut binder = None;
         for (id, node) in graph.nodes().iter().enumerate() {
             let is_pure = node.op.is_deterministic() && node.op.binds().is_empty() && node.op.regions().is_empty();
@@ -141,12 +138,12 @@ impl<'a> Nodes<'a> {
 
     /// Arithmetic operations at nominal sizes.
     pub fn work(&self, node: NodeId) -> f64 {
-        self.nominal.size(&self.graph.node_work(self.get(node))).unwrap_or(0) as f64
+        nominal(&self.graph.node_work(self.get(node))) as f64
     }
 
     /// The elements of a value at nominal sizes.
     pub fn len(&self, value: ValueId) -> f64 {
-        self.graph.dims(value).iter().map(|size| self.nominal.size(size).unwrap_or(0) as f64).product()
+        self.graph.dims(value).iter().map(|size| nominal(size) as f64).product()
     }
 
     /// A node and its weights in words, for messages.

@@ -13,10 +13,15 @@ use slots::SlotAllocator;
 use crate::error::Result;
 use crate::ir::ops::Reshape;
 use crate::ir::{Graph, Node, NodeId, Requirement, Source, Stages, ValueId};
-use crate::tensor::{Bindings, DType, Dims, Shape};
+use crate::tensor::{Bindings, DType, Dim, Dims, Shape};
 
 /// The size assumed for every symbol where a choice depends on sizes that only a run knows.
-pub const NOMINAL_SIZE: i64 = 64;
+const NOMINAL_SIZE: i64 = 64;
+
+/// A size to base a choice on: exact if it is fixed, else a guess.
+pub fn nominal(dim: &Dim) -> usize {
+    Bindings::uniform(NOMINAL_SIZE).size(dim).unwrap_or(0)
+}
 
 /// Where a value's elements are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -187,7 +192,7 @@ fn place_values(graph: &Graph, roots: &[ValueId], writes_in_place: &dyn Fn(NodeI
     let mut places: Vec<Place> = graph.values().map(source_place).collect();
     let (mut slots, mut owned_count) = (SlotAllocator::default(), 0);
     let mut releases = vec![Vec::new(); graph.nodes().len()];
-    let nominal = Bindings::uniform(NOMINAL_SIZE);
+    let guessed = Bindings::uniform(NOMINAL_SIZE);
     for (id, node) in steps() {
         for &output in &node.outputs {
             places[output.index()] = if !writes_in_place(id) {
@@ -196,7 +201,7 @@ fn place_values(graph: &Graph, roots: &[ValueId], writes_in_place: &dyn Fn(NodeI
             } else if let Some(&position) = output_of.get(&output) {
                 Place::Output(position)
             } else {
-                let count = nominal.shape(graph.dims(output)).map_or(0, |shape| shape.iter().product());
+                let count = guessed.shape(graph.dims(output)).map_or(0, |shape| shape.iter().product());
                 Place::Slot(slots.take(count * graph.dtype(output).size()))
             };
         }

@@ -5,6 +5,7 @@ import pytest
 from onnx import TensorProto
 
 from glow_onnxifi import InferenceSession, errors
+from models import parse
 from peer import BACKENDS, MICROSOFT, Draws, Weight, assert_gives, assert_matches_peer, one_node, run
 
 DRAWS = 20_000
@@ -72,12 +73,28 @@ def test_short_time_transform_of_any_length():
     assert_matches_peer(*one_node("STFT", inputs, open_axes=(0, 1)), tolerance=1e-4)
 
 
-def test_the_bins_of_a_steady_signal_have_a_phase_and_silence_stays_zero():
-    signal = np.repeat(np.float32([0.25, 0]), 20).reshape(2, 20, 1)
-    (steady, silent), *_ = run(*one_node("STFT", [signal, Weight(5), None, Weight(20)]))
-    np.testing.assert_allclose(steady[0], [[5, 0]] + [[0, 0]] * 10, atol=1e-12)
-    assert np.isfinite(np.arctan(steady[..., 1] / steady[..., 0])).all()
-    assert not silent.any()
+PHASES = parse("""
+    phases (float[2, 4, 1] signal) => (float[2, 1, 3, 2] bins, float[2, 1, 3] phase, float[2, 4, 1] other)
+    <int64 zero = {0}, int64 one = {1}, int64 four = {4}> {
+        bins = STFT(signal, four, , four)
+        real = Gather<axis = 3>(bins, zero)
+        imaginary = Gather<axis = 3>(bins, one)
+        tangent = Div(imaginary, real)
+        phase = Atan(tangent)
+        ratio = Div(signal, signal)
+        other = Atan(ratio)
+    }
+""")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_cancelled_bin_is_zero_and_has_the_phase_zero(backend):
+    signal = np.float32([[1, 1, 1, 1], [2, 1, 0, 0]])
+    bins, phase, other = run(PHASES, {"signal": signal[..., None]}, backend)
+    expected = np.fft.rfft(signal)
+    np.testing.assert_array_equal(bins[:, 0], np.stack([expected.real, expected.imag], -1))
+    np.testing.assert_allclose(phase[:, 0], np.angle(expected), atol=1e-6)
+    np.testing.assert_array_equal(np.isnan(other[..., 0]), signal == 0)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::ir::{Graph, Node, Operator};
-use crate::plan::NOMINAL_SIZE;
 use crate::tensor::{Bindings, DType, Dim, Shape, Tensor, TensorView, TensorViewMut};
 
 /// One node in one run. Shapes satisfy the node's type rule, and at least one output has elements.
@@ -97,11 +96,6 @@ impl<'a> Site<'a> {
 
     pub fn output_dims(&self) -> &'a [Dim] {
         self.graph.dims(self.node.output())
-    }
-
-    /// A size for choosing an algorithm: exact if it is fixed, else a guess.
-    pub fn nominal(&self, dim: &Dim) -> usize {
-        Bindings::uniform(NOMINAL_SIZE).size(dim).unwrap_or(0)
     }
 
     pub fn constant(&self, input: usize) -> Option<&'a Tensor> {

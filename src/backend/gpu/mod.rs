@@ -39,7 +39,7 @@ impl Gpu {
 impl Backend for Gpu {
     fn supports(&self, graph: &Graph, node: &Node) -> bool {
         let is_free = plan::is_alias(node) && graph.dtype(node.output()).size() > 0;
-        is_free || generate::recipes(graph, node, &self.0.target).is_some()
+        is_free || generate::has_recipe(graph, node, &self.0.target)
     }
 
     fn optimize(&self, graph: Graph) -> Result<Graph> {

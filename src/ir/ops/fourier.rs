@@ -12,9 +12,6 @@ use crate::{check, pool};
 
 /// The planner's tables are allocated infallibly, and are several times the size of a line.
 const MAX_LENGTH: usize = 1 << 25;
-/// The real part of a bin whose terms cancel exactly. Exports spell a phase as `atan(imaginary / real)` and count on
-/// the rounding noise of a float32 transform to keep that from being 0 / 0. This gives such a bin the phase 0.
-const RESIDUE: f64 = 1e-30;
 const POINTS_PER_TASK: usize = 1 << 11;
 
 /// Transforms each line of a float32 or float64 tensor `[..., length, parts]`, whose last axis holds a real and perhaps
@@ -42,11 +39,9 @@ impl Fourier {
                     for (point, sample) in line.iter_mut().zip(input[index * length * parts..].chunks_exact(parts)) {
                         *point = Complex64::new(sample[0].into(), sample.get(1).map_or(0.0, |&part| part.into()));
                     }
-                    let is_silent = line.iter().all(|point| *point == Complex64::ZERO);
-                    let residue = if self.inverse || is_silent { 0.0 } else { RESIDUE };
                     plan.process_with_scratch(line, scratch);
                     for (out, bin) in out.iter_mut().zip(&*line) {
-                        *out = [round(if *bin == Complex64::ZERO { residue } else { bin.re }), round(bin.im)];
+                        *out = [round(bin.re), round(bin.im)];
                     }
                 }
             });

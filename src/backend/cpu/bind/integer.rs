@@ -12,6 +12,7 @@ use crate::kernels::integer::{
     BlockProduct, BlockWeights, Engine, Filters, Finish, IntegerConvolution, Outcome, Step, WordProduct,
 };
 use crate::kernels::slide::Slide;
+use crate::plan::nominal;
 use crate::tensor::{DType, Tensor};
 
 pub(super) const BINDINGS: &[Binding] = &[
@@ -27,7 +28,7 @@ fn is_integer_product(site: &Site<'_>) -> bool {
     // The kernel writes the padding out, so it must be of a sensible size.
     const WIDEST_PAD: usize = 1 << 12;
     let has_modest_pads = |window: &Window| {
-        window.pads.iter().flat_map(|(before, after)| [before, after]).all(|pad| site.nominal(pad) <= WIDEST_PAD)
+        window.pads.iter().flat_map(|(before, after)| [before, after]).all(|pad| nominal(pad) <= WIDEST_PAD)
     };
     site.op::<IntegerProduct>().is_some_and(|op| {
         op.finish.as_ref().is_none_or(can_finish)

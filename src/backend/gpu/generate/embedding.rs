@@ -5,6 +5,7 @@ use super::source::Source;
 use super::{Buffer, Kernel, Recipe, Site};
 use crate::backend::gpu::driver::Dialect;
 use crate::ir::ops::{Bags, EmbeddingBag, Lookup, LookupInputs, RowFormat};
+use crate::plan::nominal;
 use crate::tensor::{DType, Dim};
 
 /// What the tables of one launch have in common.
@@ -135,7 +136,7 @@ fn sum_rows(site: &Site<'_>, kind: &Kind, parts: &[Part], bounds: Buffer) -> Opt
     source.define_size("COLUMNS", columns);
     source.define_size("WIDTH", &kind.width());
     source.define_size("TOTAL_WIDTH", &site.output_dims()[1]);
-    source.define("LANES", site.nominal(&kind.width()).next_power_of_two().min(site.threads()));
+    source.define("LANES", nominal(&kind.width()).next_power_of_two().min(site.threads()));
     source.define_flag("FIXED_BAGS", lookup.bags == Bags::Fixed);
     source.define_flag("MEAN", lookup.mean);
     Some(source.finish(&site.output_dims()[0] * parts.len(), site.threads(), include_str!("c/embedding_bag.c")))

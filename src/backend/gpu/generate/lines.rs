@@ -4,6 +4,7 @@ use super::source::Source;
 use super::{Kernel, Recipe, Site};
 use crate::ir::View;
 use crate::ir::ops::{Accumulation, ArgReduce, Cumulative, LayerNorm, Reduce, Reduction, Softmax};
+use crate::plan::nominal;
 use crate::tensor::{DType, Dim, Number};
 
 /// A line this short is left to one thread.
@@ -23,8 +24,7 @@ fn over_lines(site: &Site<'_>, mut source: Source<'_>, axes: &[usize], body: &st
     let (lines, length): (Dim, Dim) = (starts.dims.iter().product(), line.dims.iter().product());
     let (threads, across) = (site.threads(), !line.strides.last().is_none_or(Dim::is_one));
     // Lanes that lie across memory take threads from the lines that are read side by side.
-    let most_lanes =
-        if across { (threads / site.nominal(&lines).clamp(1, 16).next_power_of_two()).max(1) } else { threads };
+    let most_lanes = if across { (threads / nominal(&lines).clamp(1, 16).next_power_of_two()).max(1) } else { threads };
     let lanes = match length.as_usize() {
         Some(length) if length <= SHORT_LINE => 1,
         Some(length) => (length / ELEMENTS_PER_LANE).next_power_of_two().min(most_lanes),

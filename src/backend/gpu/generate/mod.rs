@@ -19,7 +19,6 @@ mod window;
 use super::driver::{DeviceInfo, Precision, Problem};
 use crate::error::Result;
 use crate::ir::{Graph, Node, Operator, View};
-use crate::plan::NOMINAL_SIZE;
 use crate::tensor::{Bindings, DType, Dim};
 
 /// The most elements in a tensor that a kernel addresses, with room for a last group that overhangs it.
@@ -91,6 +90,10 @@ impl Recipe {
         self.stages.iter().filter_map(|stage| if let Stage::Kernel(kernel) = stage { Some(kernel) } else { None })
     }
 
+    fn is_tractable(&self) -> bool {
+        !self.kernels().flat_map(|kernel| kernel.sizes.iter().chain([&kernel.groups])).any(Dim::is_intractable)
+    }
+
     pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
         self.stages.iter().flat_map(|(Stage::Kernel(Kernel { buffers, .. }) | Stage::Library { buffers, .. })| buffers)
     }
@@ -114,6 +117,8 @@ struct Site<'a> {
     graph: &'a Graph,
     node: &'a Node,
     target: &'a Target,
+    /// Asks only whether there is a kernel, so that one recipe without its text will do.
+    is_query: bool,
 }
 
 impl<'a> Site<'a> {
@@ -139,11 +144,6 @@ impl<'a> Site<'a> {
 
     fn output_count(&self) -> Dim {
         self.output_dims().iter().product()
-    }
-
-    /// A size for choosing an algorithm: exact if it is fixed, else a guess.
-    fn nominal(&self, dim: &Dim) -> usize {
-        Bindings::uniform(NOMINAL_SIZE).size(dim).unwrap_or(0)
     }
 
     /// The size of a group, where a kernel has no wish of its own.
@@ -179,12 +179,19 @@ const GENERATORS: &[Generator] = &[
 
 /// The ways to compute `node`, if there are any. Each has a cost unless it is the only one.
 pub fn recipes(graph: &Graph, node: &Node, target: &Target) -> Option<Vec<Recipe>> {
+    generate(&Site { graph, node, target, is_query: false })
+}
+
+/// Whether [`recipes`] would give any, without writing their sources.
+pub fn has_recipe(graph: &Graph, node: &Node, target: &Target) -> bool {
+    generate(&Site { graph, node, target, is_query: true }).is_some()
+}
+
+fn generate(site: &Site<'_>) -> Option<Vec<Recipe>> {
+    let Site { graph, node, .. } = site;
     let is_plain = |&value| graph.tensor_type(value).is_ok_and(|ty| matches!(ty.dtype.size(), 1 | 2 | 4 | 8));
     if node.outputs.len() != 1 || !node.inputs.iter().chain(&node.outputs).all(is_plain) {
         return None;
     }
-    let recipes = GENERATORS.iter().find_map(|generate| generate(&Site { graph, node, target }))?;
-    let is_tractable = |kernel: &Kernel| !kernel.sizes.iter().chain([&kernel.groups]).any(Dim::is_intractable);
-    let all_tractable = recipes.iter().flat_map(Recipe::kernels).all(is_tractable);
-    all_tractable.then_some(recipes)
+    GENERATORS.iter().find_map(|generate| generate(site)).filter(|recipes| recipes.iter().all(Recipe::is_tractable))
 }

@@ -9,6 +9,7 @@ use super::{Buffer, Kernel, PerRun, Recipe, Site, Stage};
 use crate::backend::gpu::driver::{Axis, Convolution, Dialect, Precision, Problem, Product};
 use crate::ir::View;
 use crate::ir::ops::{Conv, ConvTranspose, Epilogue, MatMul, Unary, Window};
+use crate::plan::nominal;
 use crate::tensor::{Bindings, DType, Dim};
 
 /// A group with fewer filters would leave most of any tile empty.
@@ -89,18 +90,22 @@ fn offer_tensor_cores(site: &Site<'_>, source: &mut Source<'_>) -> bool {
 }
 
 impl Contraction<'_> {
+    /// The direct kernel takes whatever the others do, so it alone answers a query.
     fn recipes(&self) -> Option<Vec<Recipe>> {
+        let faster = if self.site.is_query { None } else { self.faster_recipes() };
+        faster.or_else(|| Some(vec![self.direct()?]))
+    }
+
+    fn faster_recipes(&self) -> Option<Vec<Recipe>> {
         let (site, [batch, _, columns, _]) = (self.site, &self.extent);
         let is_narrow =
-            matches!(self.form, Form::Windows { .. }) && !batch.is_one() && site.nominal(columns) < MIN_TILED_FILTERS;
-        let tiles =
-            if site.dtype(0) == DType::F32 && !is_narrow { Tile::all_for(&site.target.device) } else { Vec::new() };
-        if tiles.is_empty() {
-            return Some(vec![self.direct()?]);
+            matches!(self.form, Form::Windows { .. }) && !batch.is_one() && nominal(columns) < MIN_TILED_FILTERS;
+        let (tiles, units) = (Tile::all_for(&site.target.device), site.target.device.compute_units);
+        if site.dtype(0) != DType::F32 || is_narrow || tiles.is_empty() {
+            return None;
         }
-        let units = site.target.device.compute_units;
         let tiled = tiles.into_iter().flat_map(|tile| [0, units, 2 * units].map(|groups| self.tiled(tile, groups)));
-        tiled.chain(self.by_library().map(Some)).collect()
+        tiled.chain(self.by_library().map(Some)).map(|recipe| recipe.filter(Recipe::is_tractable)).collect()
     }
 
     /// The second input laid out as `view` shows it: packed once if it is constant, else copied by a first stage.
@@ -320,7 +325,7 @@ impl Contraction<'_> {
 
     fn convolution_problem(&self, window: &Window, epilogue: Epilogue) -> PerRun<Option<Problem>> {
         let (input, output, window) = (self.site.dims(0).to_vec(), self.site.output_dims().to_vec(), window.clone());
-        let (groups, precision) = (self.site.nominal(&self.extent[0]), self.site.target.precision);
+        let (groups, precision) = (nominal(&self.extent[0]), self.site.target.precision);
         let (bias, residual, relu) = (epilogue.bias, epilogue.residual, epilogue.activation.is_some());
         Box::new(move |bindings| {
             let (input, output) =

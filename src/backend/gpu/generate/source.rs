@@ -7,6 +7,7 @@ use super::{Buffer, Kernel, Site};
 use crate::backend::gpu::driver::{Dialect, ENTRY};
 use crate::backend::gpu::fault::FaultKind;
 use crate::ir::View;
+use crate::plan::nominal;
 use crate::tensor::{DType, Dim, Dims};
 
 /// From this much work on, fixed sizes are written into the source, which turns divisions into multiplications.
@@ -27,7 +28,7 @@ pub(super) struct Source<'a> {
 
 impl<'a> Source<'a> {
     pub fn new(site: &'a Site<'a>) -> Self {
-        let specializes = site.nominal(&site.graph.node_work(site.node)) >= SPECIALIZE_FROM;
+        let specializes = nominal(&site.graph.node_work(site.node)) >= SPECIALIZE_FROM;
         let (parameters, buffers, sizes) = Default::default();
         Self { site, specializes, parameters, buffers, sizes, macros: String::new(), may_fail: false }
     }
@@ -81,7 +82,9 @@ impl<'a> Source<'a> {
     }
 
     pub fn define(&mut self, name: impl Display, value: impl Display) {
-        let _ = writeln!(self.macros, "#define {name} {value}");
+        if !self.site.is_query {
+            let _ = writeln!(self.macros, "#define {name} {value}");
+        }
     }
 
     /// Adds macros or functions ahead of the kernel.
@@ -167,6 +170,11 @@ impl<'a> Source<'a> {
     }
 
     pub fn finish(mut self, groups: Dim, threads: usize, body: &str) -> Kernel {
+        let source = if self.site.is_query { String::new() } else { self.text(threads, body) };
+        Kernel { source, buffers: self.buffers, sizes: self.sizes, may_fail: self.may_fail, groups, threads }
+    }
+
+    fn text(&mut self, threads: usize, body: &str) -> String {
         let dialect = self.site.target.device.dialect;
         let mut sizes: Vec<String> = (0..self.sizes.len()).map(|index| format!("i64 size{index}")).collect();
         if self.may_fail {
@@ -191,7 +199,6 @@ impl<'a> Source<'a> {
             format!("{}\nKERNEL void {ENTRY}({signature}) {{\nAWAIT_INPUTS();\n{pointers}{body}\n}}\n", self.macros);
         let prelude = if dialect == Dialect::Cuda { include_str!("c/cuda.h") } else { include_str!("c/opencl.h") };
         let (common, uses_f64) = (include_str!("c/common.h"), u8::from(kernel.contains("double")));
-        let source = format!("#define THREADS {threads}\n#define USES_F64 {uses_f64}\n{prelude}{common}\n{kernel}");
-        Kernel { source, buffers: self.buffers, sizes: self.sizes, may_fail: self.may_fail, groups, threads }
+        format!("#define THREADS {threads}\n#define USES_F64 {uses_f64}\n{prelude}{common}\n{kernel}")
     }
 }

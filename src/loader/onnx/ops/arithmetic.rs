@@ -1,5 +1,6 @@
 //! Elementwise mathematics, comparisons and logic.
 
+use super::signal::arctangent;
 use super::{Node, Outputs, Rule};
 use crate::error::Result;
 use crate::ir::ops::{Binary, Unary};
@@ -14,7 +15,7 @@ pub(super) const RULES: &[Rule] = &[
     Rule::new("And", 1, |n, b| binary(n, b, Binary::And)),
     Rule::new("Asin", 7, |n, b| unary(n, b, Unary::Asin)),
     Rule::new("Asinh", 9, |n, b| unary(n, b, Unary::Asinh)),
-    Rule::new("Atan", 7, |n, b| unary(n, b, Unary::Atan)),
+    Rule::new("Atan", 7, arctangent),
     Rule::new("Atanh", 9, |n, b| unary(n, b, Unary::Atanh)),
     Rule::new("BitShift", 11, bit_shift),
     Rule::new("BitwiseAnd", 18, |n, b| binary(n, b, Binary::And)),

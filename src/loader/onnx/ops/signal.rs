@@ -1,11 +1,11 @@
-//! Fourier transforms, windows and mel filters.
+//! Fourier transforms, phases, windows and mel filters.
 
 use std::f64::consts::{LN_10, TAU};
 
 use super::{Node, Outputs, Rule};
 use crate::check;
 use crate::error::Result;
-use crate::ir::ops::{Binary, Fourier, Sizes, Unary};
+use crate::ir::ops::{Binary, Cast, Fourier, Gather, Sizes, Unary, view_through};
 use crate::ir::{Builder, Relation, ValueId, View};
 use crate::loader::layers;
 use crate::tensor::{DType, Dim, Tensor};
@@ -20,6 +20,9 @@ pub(super) const RULES: &[Rule] = &[
     Rule::new("BlackmanWindow", 17, |n, b| window(n, b, &[0.42, -0.5, 0.08])),
     Rule::new("MelWeightMatrix", 17, mel_weights),
 ];
+
+/// Bounds the search from a value back to the transform that it is a part of.
+const MAX_MOVEMENTS: usize = 12;
 
 /// The value of an input that holds one positive integer.
 fn positive(b: &mut Builder, value: ValueId, subject: &'static str) -> Result<Dim> {
@@ -93,6 +96,32 @@ fn dft(n: &Node<'_>, b: &mut Builder, axis: i64) -> Result<Outputs> {
     };
     let result = b.cast(result, dtype)?;
     Ok(vec![b.move_axis(result, rank - 2, axis)?])
+}
+
+/// Whether `value` only selects and rearranges the results of a transform.
+fn is_part_of_spectrum(b: &Builder, value: ValueId) -> bool {
+    let moved_from = |&value: &ValueId| {
+        let node = b.producer(value)?;
+        let source = *node.inputs.first().filter(|&&source| b.tensor_type(source).is_ok())?;
+        let copies = node.op::<Gather>().is_some() || node.op::<Cast>().is_some();
+        (copies || view_through(&*node.op, View::dense(b.dims(source))).is_some()).then_some(source)
+    };
+    std::iter::successors(Some(value), moved_from).take(MAX_MOVEMENTS).any(|x| b.made_by::<Fourier>(x).is_some())
+}
+
+/// Exports spell a bin's phase as `Atan(imaginary / real)`, and count on the rounding noise of a float32 transform to
+/// keep that from being 0 / 0. Our transform cancels exactly, so an empty bin gets the phase 0, as from `atan2`.
+pub(super) fn arctangent(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+    let mut tangent = n.input(0)?;
+    if let Some((Binary::Div, &[imaginary, real])) = b.made_by::<Binary>(tangent)
+        && is_part_of_spectrum(b, imaginary)
+        && is_part_of_spectrum(b, real)
+    {
+        let [no_imaginary, no_real] = [imaginary, real].map(|part| b.with_scalar(Binary::Equal, part, 0.0));
+        let is_empty = b.binary(Binary::And, no_imaginary?, no_real?)?;
+        tangent = b.select(is_empty, imaginary, tangent)?;
+    }
+    Ok(vec![b.unary(Unary::Atan, tangent)?])
 }
 
 fn stft(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
