@@ -36,6 +36,13 @@ impl Slide {
         self.taps_before((self.input + self.pad_after) as isize - self.origin(output))
     }
 
+    /// The outputs at which `tap` falls on the input.
+    pub fn outputs_at(&self, tap: usize) -> Range<usize> {
+        let offset = tap.saturating_mul(self.dilation);
+        let first_at = |position: usize| position.saturating_sub(offset).div_ceil(self.stride).min(self.output);
+        first_at(self.pad_before)..first_at(self.pad_before.saturating_add(self.input))
+    }
+
     /// The input positions from the first to the last that `outputs` read.
     pub fn inputs_of(&self, outputs: Range<usize>) -> Range<usize> {
         let end = self.origin(outputs.end - 1) + ((self.kernel - 1) * self.dilation) as isize + 1;

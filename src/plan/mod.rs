@@ -74,6 +74,8 @@ pub struct Plan {
     pub slot_count: usize,
     pub owned_count: usize,
     pub shape_count: usize,
+    /// The shapes of what is no constant. No constant has one of them.
+    pub varying_shapes: Vec<usize>,
     stages: Vec<Stage>,
     /// The distinct slot, element size and shape of values whose sizes are known on entry.
     early_tenants: Vec<(usize, usize, usize)>,
@@ -88,14 +90,14 @@ impl Plan {
         let staging = Stages::of(graph);
         let new_stage = |requirements| Stage { requirements, shapes: Vec::new() };
         let mut stages: Vec<Stage> = staging.requirements(graph).into_iter().map(new_stage).collect();
-        let mut shape_ids: HashMap<&Dims, usize> = HashMap::new();
+        let mut shape_ids: HashMap<(&Dims, bool), usize> = HashMap::new();
         let mut early_tenants = Vec::new();
         let mut operands = |values: &[ValueId]| -> Vec<Operand> {
             let mut operand = |value: ValueId| {
                 let (place, dtype) = (places[roots[value.index()].index()], graph.dtype(value));
                 let shape = graph.tensor_type(value).ok().map(|ty| {
                     let (next, stage) = (shape_ids.len(), staging.first_with(&ty.dims));
-                    let id = *shape_ids.entry(&ty.dims).or_insert(next);
+                    let id = *shape_ids.entry((&ty.dims, matches!(place, Place::Constant(_)))).or_insert(next);
                     stages[stage].shapes.extend((id == next).then(|| (id, ty.dims.clone())));
                     if let (Place::Slot(slot), 0) = (place, stage) {
                         early_tenants.push((slot, dtype.size(), id));
@@ -121,7 +123,8 @@ impl Plan {
         let outputs = operands(graph.outputs());
         early_tenants.sort_unstable();
         early_tenants.dedup();
-        Self { steps, outputs, slot_count, owned_count, shape_count: shape_ids.len(), stages, early_tenants }
+        let varying_shapes = shape_ids.iter().filter(|((_, is_constant), _)| !is_constant).map(|(_, &id)| id).collect();
+        Self { steps, outputs, slot_count, owned_count, shape_count: shape_ids.len(), varying_shapes, stages, early_tenants }
     }
 
     /// Checks a stage's requirements and evaluates the shapes that become known in it. A run starts with stage 0.

@@ -108,6 +108,12 @@ pub fn threads() -> usize {
     SCOPE_THREADS.get().or(LEASED_THREADS.get()).unwrap_or_else(|| LARGEST_REQUEST.load(Ordering::Relaxed))
 }
 
+/// Runs `work` without the workers.
+pub fn alone<R>(work: impl FnOnce() -> R) -> R {
+    let _scope = Scope::enter(1);
+    work()
+}
+
 /// Runs `task(0)` to `task(tasks - 1)`, each once, and returns when all are done. A panic in a task resumes here.
 #[inline]
 pub fn for_each(tasks: usize, task: impl Fn(usize) + Sync) {

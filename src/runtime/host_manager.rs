@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::limits::memory;
 use crate::loader::{Hints, Loaded, Model};
 use crate::options::Options;
-use crate::pool::Lease;
+use crate::pool::{self, Lease};
 use crate::quant;
 
 /// Compiles networks for its devices and decides which request computes next. Its networks keep it alive, and its
@@ -81,6 +81,12 @@ impl HostManager {
 
     pub(super) fn with_threads<T>(&self, work: impl FnOnce() -> T) -> T {
         self.pool.scope(work)
+    }
+
+    /// [`Self::with_threads`] for a request that has its turn. Once such requests occupy every core, the pool's
+    /// workers would only take time from them.
+    pub(super) fn with_spare_threads<T>(&self, work: impl FnOnce() -> T) -> T {
+        if self.queue().active() >= self.pool.threads() { pool::alone(work) } else { self.with_threads(work) }
     }
 
     pub(super) fn queue(&self) -> &Queue {

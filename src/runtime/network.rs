@@ -168,13 +168,14 @@ impl Network {
         outputs: &mut [Output<'data>],
         trace: Option<&mut Vec<OperatorTime>>,
     ) -> Result<()> {
-        self.host.with_threads(|| match &self.compiled {
+        let run = || match &self.compiled {
             Compiled::Once(plan) => plan.run(Request { inputs, outputs, bindings: &sizes.bindings, trace }),
             Compiled::PerInput(variants) => {
-                let plan = variants.plan_for(inputs, &self.host)?;
+                let plan = self.host.with_threads(|| variants.plan_for(inputs, &self.host))?;
                 plan.run(Request { inputs, outputs, bindings: &plan.signature.bind(inputs)?, trace })
             }
-        })
+        };
+        if sizes.is_short { self.host.with_threads(run) } else { self.host.with_spare_threads(run) }
     }
 
     fn sizes(&self, bindings: Bindings) -> Sizes {

@@ -125,6 +125,7 @@ impl Isa for Avx2 {
             _mm256_castsi256_ps(_mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), lanes))
         };
         fn any(mask: __m256) -> bool = _mm256_movemask_ps(mask) != 0;
+        fn permute(x: __m256, indices: __m256i) -> __m256 = _mm256_permutevar8x32_ps(x, indices);
         fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 = _mm256_blendv_ps(no, yes, mask);
         fn sum_lanes(x: __m256) -> f32 = {
             let four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
@@ -143,6 +144,7 @@ impl Isa for Avx2 {
         fn to_f32(x: __m256i) -> __m256 = _mm256_cvtepi32_ps(x);
         fn add_i32(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
         fn sub_i32(a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi32(a, b);
+        fn mul_i32(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
         fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);

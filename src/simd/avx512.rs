@@ -126,6 +126,7 @@ impl Isa for Avx512 {
         fn first_lanes(count: usize) -> __mmask16 = _bzhi_u32(0xFFFF, count as u32) as __mmask16;
         fn any(mask: __mmask16) -> bool = _mm512_kortestz(mask, mask) == 0;
         fn select(mask: __mmask16, yes: __m512, no: __m512) -> __m512 = _mm512_mask_blend_ps(mask, no, yes);
+        fn permute(x: __m512, indices: __m512i) -> __m512 = _mm512_permutexvar_ps(indices, x);
         fn sum_lanes(x: __m512) -> f32 = _mm512_reduce_add_ps(x);
         fn max_lanes(x: __m512) -> f32 = _mm512_reduce_max_ps(x);
         fn splat_i32(x: i32) -> __m512i = _mm512_set1_epi32(x);
@@ -135,6 +136,7 @@ impl Isa for Avx512 {
         fn to_f32(x: __m512i) -> __m512 = _mm512_cvtepi32_ps(x);
         fn add_i32(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn sub_i32(a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi32(a, b);
+        fn mul_i32(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);

@@ -148,6 +148,8 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn any(self, mask: Self::Mask) -> bool;
     fn select(self, mask: Self::Mask, if_true: Self::F32, if_false: Self::F32) -> Self::F32;
 
+    /// Lane `i` becomes lane `indices[i]` of `x`. Each index is below `LANES`.
+    fn permute(self, x: Self::F32, indices: Self::I32) -> Self::F32;
     fn sum_lanes(self, x: Self::F32) -> f32;
     /// The largest lane. Whether a NaN is kept is unspecified.
     fn max_lanes(self, x: Self::F32) -> f32;
@@ -160,9 +162,10 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// Rounds to the nearest integer, ties to even. NaN and values out of range give an unspecified result.
     fn to_i32(self, x: Self::F32) -> Self::I32;
     fn to_f32(self, x: Self::I32) -> Self::F32;
-    /// Wraps on overflow, as does `sub_i32`.
+    /// Wraps on overflow, as do `sub_i32` and `mul_i32`.
     fn add_i32(self, a: Self::I32, b: Self::I32) -> Self::I32;
     fn sub_i32(self, a: Self::I32, b: Self::I32) -> Self::I32;
+    fn mul_i32(self, a: Self::I32, b: Self::I32) -> Self::I32;
     fn and(self, a: Self::I32, b: Self::I32) -> Self::I32;
     fn or(self, a: Self::I32, b: Self::I32) -> Self::I32;
     fn xor(self, a: Self::I32, b: Self::I32) -> Self::I32;

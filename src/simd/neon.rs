@@ -121,6 +121,10 @@ impl Isa for Neon {
             vcltq_u32(vld1q_u32([0, 1, 2, 3].as_ptr()), vdupq_n_u32(count as u32));
         fn any(mask: uint32x4_t) -> bool = vmaxvq_u32(mask) != 0;
         fn select(mask: uint32x4_t, yes: float32x4_t, no: float32x4_t) -> float32x4_t = vbslq_f32(mask, yes, no);
+        fn permute(x: float32x4_t, indices: int32x4_t) -> float32x4_t = {
+            let bytes = vmlaq_n_s32(vdupq_n_s32(0x0302_0100), indices, 0x0404_0404);
+            vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(x), vreinterpretq_u8_s32(bytes)))
+        };
         fn sum_lanes(x: float32x4_t) -> f32 = vaddvq_f32(x);
         fn max_lanes(x: float32x4_t) -> f32 = vmaxvq_f32(x);
         fn splat_i32(x: i32) -> int32x4_t = vdupq_n_s32(x);
@@ -130,6 +134,7 @@ impl Isa for Neon {
         fn to_f32(x: int32x4_t) -> float32x4_t = vcvtq_f32_s32(x);
         fn add_i32(a: int32x4_t, b: int32x4_t) -> int32x4_t = vaddq_s32(a, b);
         fn sub_i32(a: int32x4_t, b: int32x4_t) -> int32x4_t = vsubq_s32(a, b);
+        fn mul_i32(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
         fn and(a: int32x4_t, b: int32x4_t) -> int32x4_t = vandq_s32(a, b);
         fn or(a: int32x4_t, b: int32x4_t) -> int32x4_t = vorrq_s32(a, b);
         fn xor(a: int32x4_t, b: int32x4_t) -> int32x4_t = veorq_s32(a, b);

@@ -92,6 +92,7 @@ impl<const N: usize> Isa for Portable<N> {
         fn is_nan(x: [f32; N]) -> bool = x[i].is_nan();
         fn first_lanes(count: usize) -> bool = i < count;
         fn select(mask: [bool; N], yes: [f32; N], no: [f32; N]) -> f32 = if mask[i] { yes[i] } else { no[i] };
+        fn permute(x: [f32; N], indices: [i32; N]) -> f32 = x[indices[i] as usize % N];
         fn splat_i32(x: i32) -> i32 = x;
         fn to_bits(x: [f32; N]) -> i32 = x[i].to_bits().cast_signed();
         fn with_bits(x: [i32; N]) -> f32 = f32::from_bits(x[i].cast_unsigned());
@@ -99,6 +100,7 @@ impl<const N: usize> Isa for Portable<N> {
         fn to_f32(x: [i32; N]) -> f32 = x[i] as f32;
         fn add_i32(a: [i32; N], b: [i32; N]) -> i32 = a[i].wrapping_add(b[i]);
         fn sub_i32(a: [i32; N], b: [i32; N]) -> i32 = a[i].wrapping_sub(b[i]);
+        fn mul_i32(a: [i32; N], b: [i32; N]) -> i32 = a[i].wrapping_mul(b[i]);
         fn and(a: [i32; N], b: [i32; N]) -> i32 = a[i] & b[i];
         fn or(a: [i32; N], b: [i32; N]) -> i32 = a[i] | b[i];
         fn xor(a: [i32; N], b: [i32; N]) -> i32 = a[i] ^ b[i];

@@ -48,6 +48,7 @@ fn integers_and_widening_loads_match_scalars() {
         let (u, s) = (|i: usize| i32::from(bytes[i]), |i: usize| i32::from(bytes[i] as i8));
         expect(isa, isa.to_f32(isa.add_i32(unsigned, isa.shift_left(signed, 3))), |i| (u(i) + (s(i) << 3)) as f32);
         expect(isa, isa.to_f32(isa.sub_i32(unsigned, isa.shift_right(signed, 2))), |i| (u(i) - (s(i) >> 2)) as f32);
+        expect(isa, isa.to_f32(isa.mul_i32(unsigned, signed)), |i| (u(i) * s(i)) as f32);
         let halves = isa.mul(isa.to_f32(signed), isa.splat(0.5));
         expect(isa, isa.to_f32(isa.to_i32(halves)), |i| (s(i) as f32 * 0.5).round_ties_even());
         expect(isa, isa.load_f16(&B.map(f16::from_f32)), |i| B[i]);
@@ -63,6 +64,8 @@ fn lanes_move_and_reduce() {
         let mut rows = std::array::from_fn(|row| isa.load(&counting[row * n..]));
         assert_eq!(isa.sum_lanes(rows[1]), counting[n..2 * n].iter().sum::<f32>());
         assert_eq!(isa.max_lanes(rows[1]), counting[2 * n - 1]);
+        let indices: [i32; MAX_LANES] = std::array::from_fn(|i| ((3 * i + 1) % n) as i32);
+        expect(isa, isa.permute(rows[1], isa.load_i32(&indices)), |i| counting[n + indices[i] as usize]);
         isa.transpose(&mut rows);
         for (column, &found) in rows[..n].iter().enumerate() {
             expect(isa, found, |row| counting[row * n + column]);

@@ -8,6 +8,7 @@ pub mod kernel;
 mod node_options;
 mod program;
 mod run;
+mod shares;
 mod workspace;
 
 use program::Program;

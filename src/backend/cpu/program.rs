@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::bind;
 use super::kernel::{Kernel, Packings, Site};
+use super::shares::Shares;
 use super::workspace::Workspace;
 use crate::backend::{Executable, Request};
 use crate::error::{Context, Result};
@@ -41,7 +42,11 @@ pub(super) struct Program {
     /// By value; `None` for what is no constant or is read only in packed form.
     pub constants: Vec<Option<Tensor>>,
     /// Those that no run is using.
-    pub workspaces: Mutex<Vec<Workspace>>,
+    #[allow(clippy::vec_box, reason = "every run moves one out and back")]
+    pub workspaces: Mutex<Vec<Box<Workspace>>>,
+    /// Set if threads can each take some samples through all the steps.
+    pub shares: Option<Shares>,
+    pub output_dims: Vec<Dims>,
     input_dims: Vec<Dims>,
     input_symbols: Vec<Symbol>,
     /// In kernel operations; `None` with regions, whose cost depends on data.
@@ -54,6 +59,8 @@ impl Program {
     pub fn compile(mut graph: Graph, packings: &Packings) -> Result<Self> {
         let bindings: Vec<_> = graph.nodes().iter().map(|node| bind::find(&graph, node)).collect();
         let plan = Plan::new(&graph, &|node| bindings[node].is_some());
+        let has_kernels = plan.steps.iter().all(|step| bindings[step.node].is_some());
+        let shares = has_kernels.then(|| Shares::of(&graph, &plan)).flatten();
         let (mut text, weight_bytes, mut uses_left) = (graph.to_string(), graph.weight_bytes(), graph.use_counts());
         let mut constants = Constants { kept: vec![None; graph.value_count()], by_storage: HashMap::new() };
 
@@ -86,6 +93,8 @@ impl Program {
             cost: actions.iter().map(Action::cost).sum(),
             constants: constants.kept,
             workspaces: Mutex::default(),
+            shares,
+            output_dims: graph.outputs().iter().map(|&output| graph.dims(output).to_vec()).collect(),
             input_dims: graph.inputs().iter().map(|&input| graph.dims(input).to_vec()).collect(),
             input_symbols: graph.input_symbols().to_vec(),
             weight_bytes,

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::kernel::{Call, Kernel};
 use super::program::{Action, Lending, Method, Program};
-use super::workspace::{Slot, Workspace};
+use super::workspace::{Fraction, Slot, Workspace};
 use crate::backend::OperatorTime;
 use crate::error::{Context, ErrorKind, Result};
 use crate::ir::ops::If;
@@ -24,16 +24,39 @@ impl Program {
         bindings: &mut Bindings,
         trace: Option<&mut Vec<OperatorTime>>,
     ) -> Result<()> {
-        let idle = self.workspaces.lock().pop();
-        let mut workspace = idle.unwrap_or_else(|| Workspace::new(&self.plan));
-        let result = Run { program: self, workspace: &mut workspace, inputs, outputs }.all_steps(bindings, trace);
-        // What a refused run took would starve the others.
-        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoSystemMemory) {
-            return result;
+        if let Some(cut) = self.shares.as_ref().and_then(|shares| shares.cut(bindings)) {
+            return self.execute_in_shares(cut, inputs, outputs, bindings, trace);
         }
-        workspace.clear();
-        self.workspaces.lock().push(workspace);
+        let mut workspace = self.take_workspace();
+        let result = (workspace.prepare(&self.plan, bindings, Fraction::WHOLE))
+            .and_then(|()| self.run_steps(&mut workspace, inputs, outputs, bindings, trace));
+        self.return_workspace(workspace, &result);
         result
+    }
+
+    pub(super) fn take_workspace(&self) -> Box<Workspace> {
+        let idle = self.workspaces.lock().pop();
+        idle.unwrap_or_else(|| Workspace::new(&self.plan).into())
+    }
+
+    pub(super) fn return_workspace(&self, mut workspace: Box<Workspace>, result: &Result<()>) {
+        // What a refused run took would starve the others.
+        if !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoSystemMemory) {
+            workspace.clear();
+            self.workspaces.lock().push(workspace);
+        }
+    }
+
+    /// Computes in a workspace that has been prepared.
+    pub(super) fn run_steps(
+        &self,
+        workspace: &mut Workspace,
+        inputs: &[Input<'_>],
+        outputs: &mut [Output<'_>],
+        bindings: &mut Bindings,
+        trace: Option<&mut Vec<OperatorTime>>,
+    ) -> Result<()> {
+        Run { program: self, workspace, inputs, outputs }.all_steps(bindings, trace)
     }
 }
 
@@ -54,7 +77,6 @@ enum Target<'output> {
 impl<'output> Run<'_, '_, 'output> {
     fn all_steps(mut self, bindings: &mut Bindings, mut trace: Option<&mut Vec<OperatorTime>>) -> Result<()> {
         let Program { plan, actions, .. } = self.program;
-        self.workspace.prepare(plan, bindings)?;
         for (step, action) in plan.steps.iter().zip(actions) {
             let start = trace.is_some().then(Instant::now);
             self.step(step, action, bindings).within(|| &action.origin)?;

@@ -41,6 +41,23 @@ impl Slot {
     }
 }
 
+/// The part of a run's samples that one pass through the steps computes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Fraction {
+    pub part: usize,
+    pub whole: usize,
+}
+
+impl Fraction {
+    pub const WHOLE: Self = Self { part: 1, whole: 1 };
+
+    pub fn of(self, shape: &[usize]) -> Shape {
+        let mut part = Shape::from(shape);
+        part[0] = part[0] / self.whole * self.part;
+        part
+    }
+}
+
 pub(super) struct Workspace {
     pub slots: Vec<Slot>,
     pub owned: Vec<Value>,
@@ -48,7 +65,7 @@ pub(super) struct Workspace {
     /// For each graph output that the run must allocate, its memory once a kernel has written it.
     pub results: Vec<Buffer>,
     /// The sizes for which stage 0 has been checked and evaluated.
-    prepared_for: Option<Bindings>,
+    prepared_for: Option<(Bindings, Fraction)>,
 }
 
 impl Workspace {
@@ -63,12 +80,15 @@ impl Workspace {
     }
 
     /// Enters stage 0, which costs one comparison if the last run had the same sizes.
-    pub fn prepare(&mut self, plan: &Plan, bindings: &Bindings) -> Result<()> {
-        if self.prepared_for.as_ref() != Some(bindings) {
+    pub fn prepare(&mut self, plan: &Plan, bindings: &Bindings, fraction: Fraction) -> Result<()> {
+        if !self.prepared_for.as_ref().is_some_and(|last| last.0 == *bindings && last.1 == fraction) {
             self.prepared_for = None;
             plan.begin_stage(0, bindings, &mut self.shapes)?;
+            for &id in plan.varying_shapes.iter().filter(|_| fraction != Fraction::WHOLE) {
+                self.shapes[id] = fraction.of(&self.shapes[id]);
+            }
             plan.slot_bytes(&self.shapes).try_for_each(|(slot, bytes)| self.slots[slot].reserve(slot, bytes))?;
-            self.prepared_for = Some(bindings.clone());
+            self.prepared_for = Some((bindings.clone(), fraction));
         }
         Ok(())
     }

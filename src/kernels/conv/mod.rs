@@ -1,10 +1,13 @@
-//! Convolution of channels-last signals, images and volumes, as matrix products.
+//! Convolution of channels-last signals, images and volumes.
 //!
 //! Activations are `[batch, depth, height, width, channels]`; a tensor of lower rank has [`Slide::UNIT`] for its
-//! leading axes. Weights come as ONNX lays them out and are packed once. Depthwise convolution has
-//! [a kernel of its own](super::depthwise).
+//! leading axes. Weights come as ONNX lays them out and are packed once, for the algorithm that `choice` expects to be
+//! fastest. Depthwise convolution has [a kernel of its own](super::depthwise).
 
+mod choice;
 mod direct;
+mod narrow;
+mod tapwise;
 #[cfg(test)]
 mod tests;
 mod transposed;
@@ -17,7 +20,10 @@ pub use windows::Axis;
 use super::gemm::{Addend, Epilogue, Usage};
 use super::slide::Slide;
 use crate::error::Result;
+use choice::Choice;
 use direct::Direct;
+use narrow::Narrow;
+use tapwise::Tapwise;
 use winograd::Winograd;
 
 /// Weights and the attributes that do not depend on the input's size.
@@ -33,11 +39,18 @@ pub struct Filters<'a> {
     pub kernel: [usize; 3],
     pub strides: [usize; 3],
     pub dilations: [usize; 3],
+    /// Before and after each axis, in a typical run. They only steer the choice of algorithm.
+    pub pads: [[usize; 2]; 3],
 }
 
 impl Filters<'_> {
     fn taps(&self) -> usize {
         self.kernel.iter().product()
+    }
+
+    /// The input positions from the first tap to the last.
+    fn span(&self, axis: usize) -> usize {
+        (self.kernel[axis] - 1).saturating_mul(self.dilations[axis]).saturating_add(1)
     }
 }
 
@@ -49,6 +62,13 @@ pub struct ExpectedOutput {
 }
 
 impl ExpectedOutput {
+    /// Networks halve the side of their images as they double the channels, and windows fit their images.
+    fn guess(filters: &Filters<'_>) -> Self {
+        let side = (4096 / filters.inputs.max(1)).clamp(8, 64);
+        let size = if filters.kernel[1] == 1 { [1, 1, side * side] } else { [1, side, side] };
+        Self { batch: 1, size: [0, 1, 2].map(|axis| size[axis].max(filters.span(axis).min(1 << 16))) }
+    }
+
     fn pixels(&self) -> usize {
         self.size.iter().fold(self.batch, |pixels, &size| pixels.saturating_mul(size))
     }
@@ -68,25 +88,20 @@ pub struct Convolution(Algorithm);
 #[derive(Debug)]
 enum Algorithm {
     Direct(Direct),
+    Narrow(Narrow),
+    Tapwise(Tapwise),
     Winograd(Box<Winograd>),
 }
 
 impl Convolution {
-    pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Result<Self> {
-        Self::pinned(filters, expected, None)
-    }
-
-    /// Like [`Self::new`], with the algorithm that the user has chosen, if any.
-    pub fn pinned(filters: &Filters<'_>, expected: Option<ExpectedOutput>, pin: Option<Pin>) -> Result<Self> {
-        let unfit = || crate::error!(InvalidOption, "no Winograd algorithm fits this convolution");
-        let plan = match pin {
-            None => winograd::Plan::choose(filters, expected),
-            Some(Pin::Direct) => None,
-            Some(Pin::Winograd) => Some(winograd::Plan::cheapest(filters, expected).ok_or_else(unfit)?.1),
-        };
-        Ok(Self(match plan {
-            Some(plan) => Algorithm::Winograd(Winograd::new(filters, plan, expected)?.into()),
-            None => Algorithm::Direct(Direct::new(filters, Usage::Often(expected.map(|size| size.pixels())))?),
+    /// `pin` is the algorithm that the user has chosen, if any.
+    pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>, pin: Option<Pin>) -> Result<Self> {
+        let usage = Usage::Often(expected.map(|size| size.pixels()));
+        Ok(Self(match Choice::new(filters, expected, pin)? {
+            Choice::Direct => Algorithm::Direct(Direct::new(filters, usage)?),
+            Choice::Narrow(slabs) => Algorithm::Narrow(Narrow::new(filters, slabs)?),
+            Choice::Tapwise => Algorithm::Tapwise(Tapwise::new(filters, usage)?),
+            Choice::Winograd(plan) => Algorithm::Winograd(Winograd::new(filters, plan, expected)?.into()),
         }))
     }
 
@@ -102,6 +117,8 @@ impl Convolution {
         match &self.0 {
             _ if out.is_empty() => {}
             Algorithm::Direct(direct) => direct.run(slides, input, out, epilogue),
+            Algorithm::Narrow(narrow) => narrow.run(slides, input, out, epilogue),
+            Algorithm::Tapwise(tapwise) => tapwise.run(slides, input, out, epilogue),
             Algorithm::Winograd(winograd) => winograd.run(slides, input, out, epilogue)?,
         }
         Ok(())
@@ -111,6 +128,8 @@ impl Convolution {
     pub fn algorithm(&self) -> &'static str {
         match &self.0 {
             Algorithm::Direct(_) => "direct",
+            Algorithm::Narrow(_) => "direct, narrow",
+            Algorithm::Tapwise(_) => "direct, by taps",
             Algorithm::Winograd(_) => "Winograd",
         }
     }

@@ -8,6 +8,8 @@ use crate::kernels::testing::{ACTIVATIONS, Guarded, Random, activate, sweep};
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     Direct,
+    Narrow,
+    Tapwise,
     Winograd(Variant),
     LateWinograd,
     Transposed,
@@ -92,10 +94,13 @@ fn check_with(random: &mut Random, case: Case, outlier: Option<f32>) {
         kernel: slides.map(|slide| slide.kernel),
         strides: slides.map(|slide| slide.stride),
         dilations: slides.map(|slide| slide.dilation),
+        pads: slides.map(|slide| [slide.pad_before, slide.pad_after]),
     };
     let mut out = Guarded::holding(&residual);
     let algorithm = match kind {
         Kind::Direct => Some(Algorithm::Direct(Direct::new(&filters, Usage::Often(None)).unwrap())),
+        Kind::Narrow => Some(Algorithm::Narrow(Narrow::new(&filters, narrow::Slabs::of(&filters).unwrap()).unwrap())),
+        Kind::Tapwise => Some(Algorithm::Tapwise(Tapwise::new(&filters, Usage::Often(None)).unwrap())),
         Kind::Winograd(variant) => Some(Algorithm::Winograd(
             Winograd::new(&filters, Plan::new(&filters, variant).unwrap(), None).unwrap().into(),
         )),
@@ -151,6 +156,39 @@ fn check_any_shape(random: &mut Random, kind: Kind) {
 #[test]
 fn direct_convolutions_match() {
     sweep(40, |random| check_any_shape(random, Kind::Direct));
+}
+
+#[test]
+fn narrow_convolutions_match() {
+    sweep(40, |random| {
+        let (kind, rank) = (Kind::Narrow, random.size(1, 3));
+        let mut slides = [Slide::UNIT; 3];
+        for axis in 3 - rank..3 {
+            let (kernel, stride) = (if axis == 0 { 1 } else { random.size(1, 6 - rank) }, random.pick(&[1, 1, 2, 3]));
+            slides[axis] = slide(random, kind, kernel, stride, [70, 9, 3][rank - 1]);
+        }
+        let groups = random.pick(&[1, 1, 2, 6]);
+        let outputs = if groups == 1 { random.size(1, 70) } else { random.pick(&[1, 2, 4, 5, 8, 19]) };
+        let case = Case { kind, batch: random.size(1, 3), groups, inputs: random.pick(&[1, 2, 3, 4, 8, 17]), outputs, slides };
+        let outlier = random.pick(&[None, None, Some(f32::NAN)]);
+        check_with(random, case, outlier);
+    });
+}
+
+#[test]
+fn convolutions_by_taps_match() {
+    sweep(20, |random| {
+        let (kind, rank) = (Kind::Tapwise, random.size(1, 3));
+        let mut slides = [Slide::UNIT; 3];
+        for slot in &mut slides[3 - rank..] {
+            let (input, stride, dilation) = (random.size(1, 12 / rank), random.size(1, 2), random.size(1, 7));
+            let output = input.div_ceil(stride);
+            *slot = Slide { input, output, kernel: 3, stride, dilation, pad_before: dilation, pad_after: dilation };
+        }
+        let (inputs, outputs) = (random.pick(&[1, 3, 17]), random.pick(&[1, 4, 37]));
+        let case = Case { kind, batch: random.size(1, 2), groups: 1, inputs, outputs, slides };
+        check(random, case);
+    });
 }
 
 #[test]
@@ -214,6 +252,9 @@ fn blocked_and_threaded_convolutions_match() {
         (Kind::Direct, 1, 130, 70, 3, 3),
         (Kind::Direct, 4, 8, 8, 17, 3),
         (Kind::Direct, 3, 5, 7, 12, 1),
+        (Kind::Narrow, 8, 4, 4, 21, 3),
+        (Kind::Narrow, 6, 16, 16, 5, 3),
+        (Kind::Tapwise, 1, 40, 70, 9, 3),
         (Kind::Winograd(Variant::Square4Of3), 1, 80, 96, 5, 3),
         (Kind::Winograd(Variant::Square4Of3), 8, 8, 8, 15, 3),
         (Kind::LateWinograd, 1, 37, 21, 9, 3),

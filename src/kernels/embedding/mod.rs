@@ -21,7 +21,7 @@ use crate::pool::{self, SharedOutput};
 use crate::simd::{self, CACHE_LINE, Isa, Level, MAX_LANES};
 
 /// About as many lines as a core can have on their way from memory.
-const LINES_AHEAD: usize = 64;
+const LINES_AHEAD: usize = 128;
 /// The cache lines of table that are worth a task.
 const GRAIN_LINES: usize = 512;
 /// The most vectors that one pass over a bag sums.

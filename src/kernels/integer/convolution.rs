@@ -12,6 +12,7 @@ use super::depthwise::IntegerDepthwise;
 use super::engine::{Engine, Operand, STEP_BYTES};
 use super::panels::{Extents, Panels};
 use super::product::{self, Centering, Left};
+use super::winograd::IntegerWinograd;
 use super::{Codes, Finish, sign_flip, value_of};
 use crate::error::Result;
 use crate::kernels::GRAIN_BYTES;
@@ -46,6 +47,7 @@ pub struct IntegerConvolution(Algorithm);
 enum Algorithm {
     Tiled(Box<Tiled>),
     Depthwise(IntegerDepthwise),
+    Winograd(Box<IntegerWinograd>),
 }
 
 impl IntegerConvolution {
@@ -55,6 +57,17 @@ impl IntegerConvolution {
             Some(depthwise) => Algorithm::Depthwise(depthwise),
             None => Algorithm::Tiled(Tiled::new(engine, filters, is_lasting)?.into()),
         }))
+    }
+
+    /// For lasting weights that slide over images without a stride. `expected` is the usual batch size, height and
+    /// width of the output, and only steers speed.
+    pub fn for_images(engine: Engine, filters: &Filters<'_>, expected: [usize; 3]) -> Result<Self> {
+        if IntegerWinograd::is_faster(engine, filters, expected)
+            && let Some(winograd) = IntegerWinograd::new(Engine::fastest(2), filters)?
+        {
+            return Ok(Self(Algorithm::Winograd(winograd.into())));
+        }
+        Self::new(engine, filters, true)
     }
 
     /// Fills `out`, whose length gives the batch size. The sums of each output start from its `offsets`.
@@ -67,6 +80,7 @@ impl IntegerConvolution {
         match &self.0 {
             Algorithm::Tiled(tiled) => tiled.run(batch, slides, input, offsets, finish, out),
             Algorithm::Depthwise(depthwise) => depthwise.run(batch, slides, input, offsets, finish, out),
+            Algorithm::Winograd(winograd) => winograd.run(batch, slides, input, offsets, finish, out),
         }
     }
 
@@ -75,6 +89,7 @@ impl IntegerConvolution {
         match &self.0 {
             Algorithm::Tiled(tiled) => tiled.panels.engine.name,
             Algorithm::Depthwise(_) => "depthwise",
+            Algorithm::Winograd(_) => "Winograd",
         }
     }
 }

@@ -110,6 +110,21 @@ impl<'a> Destination<'a> {
         Self { finish, folded: Folded::of(finish), out: SharedOutput::new(out), rows, columns }
     }
 
+    /// Asks for the bytes that finishing a block will touch, which arrive while its sums are computed.
+    #[inline]
+    pub fn prefetch(&self, block: &Block) {
+        let bytes = self.finish.outcome.bytes();
+        let (addend, out) = (self.folded.as_ref().and_then(Folded::addend), self.out.as_mut_ptr());
+        for index in block.rows.clone().map(|row| row * self.columns + block.columns.start) {
+            for at in (0..block.columns.len() * bytes).step_by(simd::CACHE_LINE) {
+                simd::prefetch(out.wrapping_add(index * bytes + at));
+            }
+            if let Some(addend) = addend {
+                simd::prefetch(addend.as_ptr().wrapping_add(index));
+            }
+        }
+    }
+
     /// Finishes a block, and leaves `sums` dirty.
     ///
     /// # Safety

@@ -64,6 +64,12 @@ impl<'a> Folded<'a> {
         steps.is_empty().then_some(Self { scales, shifts, inverse, residual, bounds, zero_point })
     }
 
+    /// The bytes that are added to the product.
+    #[inline]
+    pub fn addend(&self) -> Option<&'a [u8]> {
+        self.residual.as_ref().map(|residual| residual.addend)
+    }
+
     /// # Safety
     /// The block must lie within `sums`, the operands, and the rows of `out`, which are `pitch` long.
     #[inline(always)]

@@ -136,13 +136,14 @@ impl Product<'_> {
             for tile in 0..tiles {
                 let (part, fetched) = (part(tile), tile * ahead_stride * self.right.steps * self.left.runs.len());
                 let ahead = [panel.bytes.end + fetched, ahead_stride];
+                let rows = rows.start + part.start..rows.start + part.end;
+                let block = Block { rows, columns: panel.columns.clone(), stride: TILE_COLUMNS };
+                self.out.prefetch(&block);
                 self.sum(self.right, panel, panel.group, &starts[part.clone()], &initial, ahead, &mut sums);
                 if let Some((_, zero_points)) = self.centering.asymmetry {
                     let (row_sums, zero_points) = (&row_sums[part.clone()], &zero_points[panel.columns.clone()]);
                     simd::dispatch!(self.level, |_isa| subtract_products(&mut sums.0, row_sums, zero_points));
                 }
-                let rows = rows.start + part.start..rows.start + part.end;
-                let block = Block { rows, columns: panel.columns.clone(), stride: TILE_COLUMNS };
                 // SAFETY: tasks have different rows or different columns.
                 unsafe { self.out.write(self.level, &block, &mut sums.0) };
             }

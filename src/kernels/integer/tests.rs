@@ -3,7 +3,7 @@
 use super::*;
 use crate::kernels::activation::Activation;
 use crate::kernels::slide::Slide;
-use crate::kernels::testing::{Guarded, Random, coordinates, slide, sweep, tapped};
+use crate::kernels::testing::{Guarded, Random, coordinates, slide, slide_with, sweep, tapped};
 
 /// Often the extremes, on which saturating instructions fail.
 fn bytes(random: &mut Random, len: usize) -> Vec<u8> {
@@ -54,6 +54,53 @@ fn windows(batch: usize, slides: &[Slide; 3]) -> Vec<Vec<(usize, usize)>> {
     coordinates(&[batch, slides[0].output, slides[1].output, slides[2].output]).map(window).collect()
 }
 
+/// The definition of the sums, as native bytes.
+fn true_sums(batch: usize, slides: &[Slide; 3], filters: &Filters<'_>, input: Codes<'_>, offsets: &[i32]) -> Vec<u8> {
+    let &Filters { bytes: weights, strides, signed, zero_points, depth, groups, .. } = filters;
+    let mut sums = Vec::new();
+    for window in windows(batch, slides) {
+        for (output, mut sum) in offsets.iter().copied().enumerate() {
+            let group = output / (offsets.len() / groups);
+            for (&(tap, pixel), channel) in window.iter().flat_map(|tap| (0..depth).map(move |at| (tap, at))) {
+                let x = number(input.bytes[(pixel * groups + group) * depth + channel], input.signed);
+                let weight = number(weights[output * strides[0] + channel * strides[1] + tap], signed);
+                sum += (x - input.zero_point) * (weight - number(zero_points[output], signed));
+            }
+            sums.extend(sum.to_ne_bytes());
+        }
+    }
+    sums
+}
+
+#[test]
+fn winograd_sums_are_exact_or_not_attempted() {
+    let (mut taken, mut refused) = (0, 0);
+    sweep(8, |random| {
+        let (depth, outputs) = random.pick(&[(32, 5), (32, 70), (64, 17), (96, 2), (128, 2)]);
+        let longest = if outputs > 20 { 5 } else { 13 };
+        let [down, across] = [(); 2].map(|()| slide_with(random, longest, 3, 1, 1));
+        let (slides, batch, signed) = ([Slide::UNIT, down, across], random.size(1, 2), random.flag());
+        let weights = bytes(random, outputs * depth * 9);
+        let zero_points = vec![sign_flip(!signed) ^ random.pick(&[0, 0, 9, 100]); outputs];
+        let (strides, kernel, dilations) = ([depth * 9, 9], [1, 3, 3], [1; 3]);
+        let filters =
+            Filters { bytes: &weights, strides, signed, zero_points: &zero_points, depth, groups: 1, kernel, dilations };
+        let (image, is_signed) = (bytes(random, batch * down.input * across.input * depth), random.flag());
+        let input = Codes { bytes: &image, signed: is_signed, zero_point: number(bytes(random, 1)[0], is_signed) };
+        let offsets: Vec<i32> = (0..outputs).map(|_| random.size(0, 1 << 30) as i32 - (1 << 29)).collect();
+
+        let expected = true_sums(batch, &slides, &filters, input, &offsets);
+        for engine in Engine::available(2) {
+            let Some(layer) = winograd::IntegerWinograd::new(engine, &filters).unwrap() else { return refused += 1 };
+            let finish = Finish { steps: &[], outcome: Outcome::Sums };
+            let found = written(expected.len(), |out| layer.run(batch, &slides, input, &offsets, &finish, out));
+            assert!(found == expected, "{}: {batch} x {slides:?}, {depth} to {outputs}", engine.name);
+        }
+        taken += 1;
+    });
+    assert!(taken > refused && refused > 0, "{taken} taken and {refused} refused");
+}
+
 #[test]
 fn sums_are_exact() {
     sweep(40, |random| {
@@ -77,18 +124,7 @@ fn sums_are_exact() {
         let input = Codes { bytes: &image, signed: is_signed, zero_point: number(bytes(random, 1)[0], is_signed) };
         let offsets: Vec<i32> = (0..outputs).map(|_| random.size(0, 1 << 30) as i32 - (1 << 29)).collect();
 
-        let mut expected = Vec::new();
-        for window in windows(batch, &slides) {
-            for output in 0..outputs {
-                let mut sum = offsets[output];
-                for (&(tap, pixel), channel) in window.iter().flat_map(|tap| (0..depth).map(move |at| (tap, at))) {
-                    let x = number(image[(pixel * groups + output / group_outputs) * depth + channel], is_signed);
-                    let weight = number(weights[output * strides[0] + channel * strides[1] + tap], signed);
-                    sum += (x - input.zero_point) * (weight - number(zero_points[output], signed));
-                }
-                expected.extend(sum.to_ne_bytes());
-            }
-        }
+        let expected = true_sums(batch, &slides, &filters, input, &offsets);
         for engine in Engine::available(1) {
             let convolution = IntegerConvolution::new(engine, &filters, false).unwrap();
             let finish = Finish { steps: &[], outcome: Outcome::Sums };

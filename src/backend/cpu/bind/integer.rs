@@ -13,7 +13,7 @@ use crate::kernels::integer::{
 };
 use crate::kernels::slide::Slide;
 use crate::plan::nominal;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Dim, Tensor};
 
 pub(super) const BINDINGS: &[Binding] = &[
     Binding { accepts: is_integer_product, prepare: integer_product },
@@ -46,7 +46,7 @@ fn pack(
     form: &ProductForm,
     (dtype, shape, bytes): (DType, &[usize], &[u8]),
     zero_points: &[u8],
-    is_lasting: bool,
+    new: &dyn Fn(Engine, &Filters<'_>) -> Result<IntegerConvolution>,
 ) -> Result<Vec<IntegerConvolution>> {
     let (signed, ones) = (dtype == DType::I8, [1; 3]);
     let mut filters =
@@ -64,7 +64,7 @@ fn pack(
     }
     let (engine, count) = (Engine::fastest(1), stack_of(form, shape).iter().product());
     let one = |index: usize| Filters { bytes: &bytes[bytes.len() / count * index..], ..filters };
-    (0..count).map(|index| IntegerConvolution::new(engine, &one(index), is_lasting)).collect()
+    (0..count).map(|index| new(engine, &one(index))).collect()
 }
 
 fn integer_product(site: &Site<'_>) -> Result<Kernel> {
@@ -75,8 +75,17 @@ fn integer_product(site: &Site<'_>) -> Result<Kernel> {
     };
     let mut packed = None;
     if let Some(zero_points) = site.constant(ZERO_POINTS) {
-        packed = site.pack(WEIGHTS, (layout, zero_points.dtype(), zero_points.storage_id()), |weights| {
-            pack(&form, (weights.dtype(), weights.shape(), weights.bytes()), zero_points.bytes(), true)
+        let images = matches!(&form, ProductForm::Conv { window, .. } if window.strides == [1, 1]);
+        let new = |engine, filters: &Filters<'_>| match site.output_dims() {
+            [batch, height, width, _] if images => {
+                // Networks halve the side of their images as they double the channels.
+                let side = |dim: &Dim| dim.as_usize().unwrap_or(3584 / filters.depth.max(1));
+                IntegerConvolution::for_images(engine, filters, [batch.as_usize().unwrap_or(1), side(height), side(width)])
+            }
+            _ => IntegerConvolution::new(engine, filters, true),
+        };
+        packed = site.pack(WEIGHTS, (layout, images, zero_points.dtype(), zero_points.storage_id()), |weights| {
+            pack(&form, (weights.dtype(), weights.shape(), weights.bytes()), zero_points.bytes(), &new)
         })?;
     }
     let algorithm = packed.as_ref().and_then(|packed| packed.first()).map_or("unpacked", IntegerConvolution::algorithm);
@@ -88,7 +97,7 @@ fn integer_product(site: &Site<'_>) -> Result<Kernel> {
                 &form,
                 (weights.dtype(), weights.shape(), weights.bytes()),
                 call.inputs[ZERO_POINTS].bytes(),
-                false,
+                &|engine, filters| IntegerConvolution::new(engine, filters, false),
             )?,
         };
         let slides = match &form {

@@ -11,6 +11,7 @@ use crate::error::Result;
 use crate::ir::ops::{self, Conv, ConvTranspose, MatMul, Window};
 use crate::kernels::conv::{Axis, Convolution, ExpectedOutput, Filters, TransposedConvolution};
 use crate::kernels::gemm::{self, Addend, Epilogue, Matrix, PackedMatrices, Packing, Unpacked, Usage};
+use crate::plan::nominal;
 use crate::tensor::{Dim, TensorView};
 use crate::{pool, simd};
 
@@ -144,7 +145,11 @@ pub(super) fn in_three_axes(values: &[usize]) -> [usize; 3] {
 fn filters<'a>(bytes: &'a [u8], [inputs, outputs]: [usize; 2], groups: usize, window: &Window) -> Filters<'a> {
     let [kernel, strides, dilations] =
         [&window.kernel, &window.strides, &window.dilations].map(|axes| in_three_axes(axes));
-    Filters { bytes, inputs, outputs, groups, kernel, strides, dilations }
+    let mut pads = [[0; 2]; 3];
+    for (pads, (before, after)) in pads[3 - window.rank()..].iter_mut().zip(&window.pads) {
+        *pads = [before, after].map(nominal);
+    }
+    Filters { bytes, inputs, outputs, groups, kernel, strides, dilations, pads }
 }
 
 /// Packs a convolution's weights if they are constant.
@@ -161,7 +166,7 @@ pub(super) fn pack_conv(
     let pin = site.op::<Conv>().and_then(|_| node_options::algorithm(site.graph, site.node));
     site.pack(input, (groups, &window.strides, &window.dilations, pin), |weights| {
         let channels = [weights.shape()[1] * groups, weights.shape()[0]];
-        Convolution::pinned(&filters(weights.bytes(), channels, *groups, window), expected, pin)
+        Convolution::new(&filters(weights.bytes(), channels, *groups, window), expected, pin)
     })
 }
 

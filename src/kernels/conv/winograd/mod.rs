@@ -63,7 +63,8 @@ impl Winograd {
         let weights = if plan.is_late {
             Weights::Late(LateWeights::new(filters)?)
         } else {
-            let packed = weights::pack(filters, &plan, Usage::Often(Some(plan.tiles(filters, expected))))?;
+            let tiles = plan.tiles(filters, expected.unwrap_or_else(|| ExpectedOutput::guess(filters)));
+            let packed = weights::pack(filters, &plan, Usage::Often(Some(tiles)))?;
             Weights::Transformed { packed, original: Buffer::copy_of(filters.bytes)? }
         };
         Ok(Self { plan, weights, filters: Filters { bytes: &[], ..*filters } })

@@ -1,10 +1,10 @@
-//! How a convolution maps onto tiles, and whether that is expected to beat direct convolution.
+//! How a convolution maps onto tiles, and what that is expected to cost.
 
 use super::late;
 use super::points::Algorithm;
+use crate::kernels::conv::choice::{cycles, overlap, vectors};
 use crate::kernels::conv::{ExpectedOutput, Filters};
-use crate::kernels::gemm;
-use crate::{pool, simd};
+use crate::simd;
 
 /// The outputs of a tile, and the kernel that it serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,29 +108,15 @@ impl Plan {
     }
 
     /// The tiles of a typical run.
-    pub(super) fn tiles(&self, filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> usize {
-        let ExpectedOutput { batch, size } = expected.unwrap_or_else(|| guess(filters));
+    pub(super) fn tiles(&self, filters: &Filters<'_>, ExpectedOutput { batch, size }: ExpectedOutput) -> usize {
         let counts = self.axes.iter().zip(self.variant.axes());
         let counts = counts.map(|(&axis, algorithm)| algorithm.tiles(size[axis], filters.dilations[axis]));
         counts.fold(batch.saturating_mul(size[0]), usize::saturating_mul)
     }
 
-    /// The plan that is expected to be fastest, unless direct convolution is.
-    pub fn choose(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Option<Self> {
-        let Filters { inputs, outputs, groups, .. } = *filters;
-        let lanes = simd::level().lanes();
-        let vectors = |channels: usize| channels.div_ceil(lanes) as f32;
-        let (depth, pixels) = (inputs / groups * filters.taps(), expected.unwrap_or_else(|| guess(filters)).pixels());
-        let gathering = 2.0 * groups as f32 * vectors(depth);
-        // Direct convolution is more accurate and smaller, so it wins a close call.
-        let direct = 0.9 * cycles(groups, pixels, (depth, outputs / groups), gathering);
-        Self::cheapest(filters, expected).filter(|(cost, _)| *cost < direct).map(|(_, plan)| plan)
-    }
-
-    /// The best plan for these filters and its cycles, even if direct convolution takes fewer.
-    pub fn cheapest(filters: &Filters<'_>, expected: Option<ExpectedOutput>) -> Option<(f32, Self)> {
+    /// The best plan for these filters and its cycles.
+    pub fn cheapest(filters: &Filters<'_>, expected: ExpectedOutput) -> Option<(f32, Self)> {
         let (Filters { inputs, outputs, .. }, lanes) = (*filters, simd::level().lanes());
-        let vectors = |channels: usize| channels.div_ceil(lanes) as f32;
         let costed = Variant::ALL.into_iter().filter_map(|variant| Self::new(filters, variant)).map(|plan| {
             // Pieces that end within a vector make the next one's stores straddle cache lines.
             let per_vector = if plan.pieces.len() == 1 || inputs.is_multiple_of(lanes) { 4.5 } else { 12.0 };
@@ -150,30 +136,3 @@ impl Plan {
     }
 }
 
-/// Networks halve the side of their images as they double the channels.
-fn guess(filters: &Filters<'_>) -> ExpectedOutput {
-    let side = (4096 / filters.inputs.max(1)).clamp(8, 64);
-    ExpectedOutput { batch: 1, size: if filters.kernel[1] == 1 { [1, 1, side * side] } else { [1, side, side] } }
-}
-
-/// The time for `count` products with the same rows, when each row also takes `overhead` cycles.
-fn cycles(count: usize, rows: usize, (depth, columns): (usize, usize), overhead: f32) -> f32 {
-    let level = simd::level();
-    let vectors = columns.div_ceil(level.lanes());
-    let steps = gemm::row_cycles(level, rows, depth, columns);
-    overlap(
-        rows.max(4) as f32 * (count as f32 * steps + overhead),
-        count as f32 * (depth * vectors * level.lanes()) as f32,
-    )
-}
-
-/// The time for `compute` cycles of one core, shared among the threads, while so many `weights` are fetched.
-fn overlap(compute: f32, weights: f32) -> f32 {
-    /// The share of the fetching that computing does not hide. It also favours plans that load sooner.
-    const EXPOSED: f32 = 0.3;
-    let threads = pool::threads().min(4) as f32;
-    // One core cannot keep the memory busy.
-    let weights_per_cycle = if threads > 1.0 { 3.25 } else { 2.2 };
-    let (compute, fetch) = (compute / threads, weights / weights_per_cycle);
-    compute.max(fetch) + EXPOSED * fetch
-}

@@ -1,0 +1,110 @@
+//! Which algorithm is expected to be fastest, from a model of the cycles that each takes.
+
+use super::narrow::Slabs;
+use super::{ExpectedOutput, Filters, Pin, tapwise, winograd};
+use crate::error::Result;
+use crate::kernels::gemm;
+use crate::kernels::slide::Slide;
+use crate::{error, pool, simd};
+
+/// What starting a product costs.
+const PRODUCT_CYCLES: f32 = 300.0;
+/// With more taps than this, their products would be too small.
+const MAX_SEPARATE_TAPS: usize = 64;
+
+#[derive(Debug)]
+pub(super) enum Choice {
+    Direct,
+    Narrow(Slabs),
+    Tapwise,
+    Winograd(winograd::Plan),
+}
+
+impl Choice {
+    pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>, pin: Option<Pin>) -> Result<Self> {
+        let expected = expected.unwrap_or_else(|| ExpectedOutput::guess(filters));
+        if let Ok(forced) = std::env::var("FORCE") { // TEMP
+            eprintln!("EST direct {} narrow {:?} tapwise {:?} winograd {:?}", direct(filters, expected), Slabs::of(filters).map(|slabs| narrow(filters, expected, slabs)), tapwise(filters, expected), winograd::Plan::cheapest(filters, expected).map(|p| p.0)); // TEMP
+            match &*forced { "direct" => return Ok(Self::Direct), "narrow" => return Ok(Slabs::of(filters).map_or(Self::Direct, Self::Narrow)), "tapwise" if filters.groups == 1 => return Ok(Self::Tapwise), "winograd" => return Ok(winograd::Plan::cheapest(filters, expected).map_or(Self::Direct, |p| Self::Winograd(p.1))), _ => {} } // TEMP
+        } // TEMP
+        let mut choices = Vec::new();
+        if pin != Some(Pin::Winograd) {
+            choices.push((direct(filters, expected), Self::Direct));
+            choices.extend(Slabs::of(filters).map(|slabs| (narrow(filters, expected, slabs), Self::Narrow(slabs))));
+            choices.extend(tapwise(filters, expected).map(|cost| (cost, Self::Tapwise)));
+        }
+        if pin != Some(Pin::Direct) {
+            // The others are more accurate and smaller, so they win a close call.
+            let cheapest = winograd::Plan::cheapest(filters, expected);
+            choices.extend(cheapest.map(|(cost, plan)| (cost / 0.9, Self::Winograd(plan))));
+        }
+        let best = choices.into_iter().min_by(|a, b| a.0.total_cmp(&b.0));
+        best.map(|(_, choice)| choice).ok_or_else(|| error!(InvalidOption, "no Winograd algorithm fits this convolution"))
+    }
+}
+
+/// The vectors that hold so many values.
+pub(super) fn vectors(len: usize) -> f32 {
+    len.div_ceil(simd::level().lanes()) as f32
+}
+
+fn direct(filters: &Filters<'_>, expected: ExpectedOutput) -> f32 {
+    let Filters { inputs, outputs, groups, kernel, strides, dilations, .. } = *filters;
+    let (taps, depth) = (filters.taps(), inputs / groups * filters.taps());
+    let runs = if groups == 1 && dilations[2] == 1 { taps / kernel[2] } else { taps };
+    let is_pointwise = taps == 1 && strides == [1; 3];
+    let gathering = if is_pointwise { 0.0 } else { (groups * runs) as f32 * (5.0 + 2.0 * vectors(depth / runs)) };
+    cycles(groups, expected.pixels(), (depth, outputs / groups), gathering)
+}
+
+fn narrow(filters: &Filters<'_>, expected: ExpectedOutput, slabs: Slabs) -> f32 {
+    let (depth, across) = ((filters.inputs / filters.groups * filters.taps()) as f32, vectors(slabs.outputs));
+    // A tile of one vector waits for its loads, or for its permutations.
+    let step = (across * 0.55).max(if slabs.groups > 1 { 0.8 } else { 0.65 });
+    let staging = 4.0 * (filters.strides[1] * filters.strides[2]) as f32 * vectors(slabs.inputs);
+    let weights = slabs.count as f32 * depth * across * simd::level().lanes() as f32;
+    // Tiles read all weights of their strip, and nothing fetches them ahead.
+    let is_cached = depth as usize * slabs.outputs * size_of::<f32>() <= simd::caches().l1;
+    let slab = (depth * step * if is_cached { 1.0 } else { 1.3 }) + 3.0 * across + staging;
+    overlap(expected.pixels().max(8) as f32 * slabs.count as f32 * slab, weights) + weights / 8.0
+}
+
+fn tapwise(filters: &Filters<'_>, expected: ExpectedOutput) -> Option<f32> {
+    /// For handing a product and its sum to the threads.
+    const TAP_CYCLES: f32 = 6000.0;
+    let Filters { inputs, outputs, groups, kernel, strides, dilations, pads, .. } = *filters;
+    if groups > 1 || inputs == 0 || outputs == 0 || !(2..=MAX_SEPARATE_TAPS).contains(&filters.taps()) {
+        return None;
+    }
+    let slides = [0, 1, 2].map(|axis| {
+        let (output, stride, [pad_before, pad_after]) = (expected.size[axis].max(1), strides[axis], pads[axis]);
+        let padded = (output - 1).saturating_mul(stride).saturating_add(filters.span(axis));
+        let input = padded.saturating_sub(pad_before).saturating_sub(pad_after).max(1);
+        Slide { input, output, kernel: kernel[axis], stride, dilation: dilations[axis], pad_before, pad_after }
+    });
+    let rows = tapwise::coverage(&slides).map(|tap| tap.iter().fold(expected.batch, |n, axis| n.saturating_mul(axis.1.len())));
+    let moving = 5.0 + 2.0 * vectors(inputs) + 4.0 * vectors(outputs);
+    let products: f32 = rows.filter(|&rows| rows > 0).map(|rows| TAP_CYCLES + cycles(1, rows, (inputs, outputs), moving)).sum();
+    Some(products + overlap(expected.pixels() as f32 * 4.0 * vectors(outputs), 0.0))
+}
+
+/// The time for `count` products with the same rows, when each row also takes `overhead` cycles.
+pub(super) fn cycles(count: usize, rows: usize, (depth, columns): (usize, usize), overhead: f32) -> f32 {
+    let (level, count) = (simd::level(), count as f32);
+    let steps = gemm::row_cycles(level, rows, depth, columns);
+    overlap(
+        rows.max(4) as f32 * (count * steps + overhead) + count * PRODUCT_CYCLES,
+        count * (depth * columns.next_multiple_of(level.lanes())) as f32,
+    )
+}
+
+/// The time for `compute` cycles of one core, shared among the threads, while so many `weights` are fetched.
+pub(super) fn overlap(compute: f32, weights: f32) -> f32 {
+    /// The share of the fetching that computing does not hide. It also favours plans that load sooner.
+    const EXPOSED: f32 = 0.3;
+    let threads = pool::threads().min(4) as f32;
+    // One core cannot keep the memory busy.
+    let weights_per_cycle = if threads > 1.0 { 3.25 } else { 2.2 };
+    let (compute, fetch) = (compute / threads, weights / weights_per_cycle);
+    compute.max(fetch) + EXPOSED * fetch
+}

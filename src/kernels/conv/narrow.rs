@@ -1,0 +1,388 @@
+//! Convolution whose groups have few outputs: the first layers of image networks, and grouped layers.
+//!
+//! Writing out the windows would cost such a layer more than multiplying them. So a task copies a block of the input
+//! once, with its padding and only the channels of one *slab*, and tiles read their windows from that copy. A slab is
+//! one group, or as many groups as share a vector, whose lanes then each pick the inputs of their own group.
+
+#![allow(unsafe_code, reason = "tiles address strided memory whose bounds are checked once per run")]
+#![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+
+use std::ops::Range;
+
+use super::Filters;
+use crate::error::Result;
+use crate::kernels::gemm::{Addend, Epilogue, Storage};
+use crate::kernels::slide::Slide;
+use crate::kernels::{lanes, math};
+use crate::pool::{self, SharedOutput};
+use crate::simd::{self, Isa, Level, MAX_LANES};
+
+/// The vector multiply-adds that are worth handing to another thread.
+const GRAIN: usize = 1 << 14;
+/// The most pixels of a tile.
+const TILE_ROWS: usize = 8;
+/// The most values of the input that one window may span, gaps included.
+const MAX_WINDOW_LEN: usize = 1 << 14;
+/// The most pixels of a block.
+const BLOCK_PIXELS: usize = if cfg!(test) { 30 } else { 256 };
+
+/// How the groups of some filters are cut into slabs.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Slabs {
+    pub count: usize,
+    /// In one slab, as are the channels.
+    pub groups: usize,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+impl Slabs {
+    /// `None` for filters that this algorithm does not serve.
+    pub fn of(filters: &Filters<'_>) -> Option<Self> {
+        let (lanes, span) = (simd::level().lanes(), |axis| filters.span(axis).max(filters.strides[axis]));
+        let (inputs, outputs) = (filters.inputs / filters.groups, filters.outputs / filters.groups);
+        let window_len = span(1).saturating_mul(span(2)).saturating_mul(inputs.max(lanes));
+        if inputs == 0 || outputs == 0 || filters.kernel[0] > 1 || window_len > MAX_WINDOW_LEN {
+            return None;
+        }
+        let groups = (1..=lanes / inputs.max(outputs)).rfind(|&count| filters.groups.is_multiple_of(count)).unwrap_or(1);
+        Some(Self { count: filters.groups / groups, groups, inputs: groups * inputs, outputs: groups * outputs })
+    }
+}
+
+/// The most vectors across a tile.
+const fn tile_vectors(registers: usize) -> usize {
+    if registers >= 32 { 3 } else { 2 }
+}
+
+#[derive(Debug)]
+pub(super) struct Narrow {
+    level: Level,
+    slabs: Slabs,
+    /// The multiply-adds of one output.
+    depth: usize,
+    /// The outputs of a slab that each tile covers.
+    strips: Vec<Range<usize>>,
+    /// By slab, strip, input channel of a group and tap: the strip's weights, in whole vectors.
+    weights: Storage,
+    /// Where groups share a vector: for each input channel of a group, the lane that each output reads.
+    picks: Vec<[i32; MAX_LANES]>,
+}
+
+impl Narrow {
+    pub fn new(filters: &Filters<'_>, slabs: Slabs) -> Result<Self> {
+        let (level, channels) = (simd::level(), slabs.inputs / slabs.groups);
+        let (lanes, depth) = (level.lanes(), channels * filters.taps());
+        let vectors = slabs.outputs.div_ceil(lanes);
+        let count = vectors.div_ceil(tile_vectors(level.registers()));
+        let strip = |index| pool::split(vectors, count, index);
+        let strips: Vec<_> = (0..count).map(strip).map(|at| at.start * lanes..slabs.outputs.min(at.end * lanes)).collect();
+
+        let (slab_len, values) = (depth * vectors * lanes, filters.bytes.as_chunks().0);
+        let mut weights = Storage::lasting(slabs.count * slab_len)?;
+        pool::for_each_rows(weights.values_mut(), slab_len, GRAIN.div_ceil(slab_len), |range, packed| {
+            for (slab, packed) in range.zip(packed.chunks_exact_mut(slab_len)) {
+                for (strip, output) in strips.iter().flat_map(|strip| strip.clone().map(move |output| (strip, output))) {
+                    let places = packed[strip.start * depth + output - strip.start..].iter_mut();
+                    let filter = &values[(slab * slabs.outputs + output) * depth..][..depth];
+                    for (to, &bytes) in places.step_by(strip.len().next_multiple_of(lanes)).zip(filter) {
+                        *to = f32::from_ne_bytes(bytes);
+                    }
+                }
+            }
+        });
+        let group_of = |lane: usize| (lane / (slabs.outputs / slabs.groups)).min(slabs.groups - 1);
+        let pick = |channel| std::array::from_fn(|lane| (group_of(lane) * channels + channel) as i32);
+        let picks = if slabs.groups > 1 { (0..channels).map(pick).collect() } else { Vec::new() };
+        Ok(Self { level, slabs, depth, strips, weights, picks })
+    }
+
+    pub fn run(&self, slides: &[Slide; 3], input: &[f32], out: &mut [f32], epilogue: &Epilogue<'_>) {
+        let (Slabs { count, inputs, outputs, .. }, &[planes, lines, pixels]) = (self.slabs, slides);
+        let batch = out.len() / (planes.output * lines.output * pixels.output * count * outputs);
+        assert_eq!(input.len(), batch * planes.input * lines.input * pixels.input * count * inputs);
+        assert!(!matches!(epilogue.addend, Addend::Values(values) if values.len() < out.len()));
+        assert!(epilogue.bias.is_none_or(|bias| bias.len() >= count * outputs));
+
+        let sizes = [batch * planes.output, lines.output, pixels.output];
+        let work = out.len().div_ceil(self.level.lanes()).saturating_mul(self.depth);
+        let threads = pool::threads().min(work / GRAIN).max(1);
+        // Threads share whichever is smaller, the weights or the input.
+        let by_slabs = count >= threads && self.weights.values().len() > input.len();
+        let cuts = self.cuts(sizes, slides, if by_slabs { 1 } else { threads });
+        let blocks: usize = cuts.iter().product();
+        let largest = [0, 1, 2].map(|axis| sizes[axis].div_ceil(cuts[axis]));
+        let job = Job { layer: self, slides, input, out: SharedOutput::new(out), epilogue, largest };
+
+        pool::for_each_range(blocks * count, (blocks * count / threads).min(GRAIN * blocks * count / work), |tasks| {
+            job.with_room(|room| {
+                let mut located = None;
+                for task in tasks {
+                    let (block, slab) = if by_slabs { (task % blocks, task / blocks) } else { (task / count, task % count) };
+                    let at = [block / cuts[2] / cuts[1], block / cuts[2] % cuts[1], block % cuts[2]];
+                    let ranges = [0, 1, 2].map(|axis| pool::split(sizes[axis], cuts[axis], at[axis]));
+                    if located.replace(block) != Some(block) {
+                        job.locate(&ranges, room);
+                    }
+                    job.run_block(&ranges, slab, room);
+                }
+            });
+        });
+    }
+
+    /// Into how many parts to cut the planes, lines and pixels, for at least `least` blocks if there is room for them.
+    fn cuts(&self, sizes: [usize; 3], [_, lines, pixels]: &[Slide; 3], least: usize) -> [usize; 3] {
+        let read_by_one = self.slabs.inputs * lines.stride * pixels.stride * size_of::<f32>();
+        let most = (simd::caches().l1 / 2 / read_by_one).clamp(BLOCK_PIXELS / 4, BLOCK_PIXELS);
+        let mut left = sizes.iter().product::<usize>().div_ceil(least).min(most);
+        let mut cuts = [1; 3];
+        for axis in (0..3).rev() {
+            // Lines are cut early if windows are tall, or else blocks would copy mostly what their neighbours do.
+            let longest = if axis == 2 && lines.kernel > 1 { left.div_ceil(2) } else { left };
+            cuts[axis] = sizes[axis].div_ceil(longest);
+            left = (left / sizes[axis].div_ceil(cuts[axis])).max(1);
+        }
+        cuts
+    }
+}
+
+/// The input positions from the first that `outputs` neighbours read to the last.
+fn reach(slide: &Slide, outputs: usize) -> usize {
+    (outputs - 1) * slide.stride + (slide.kernel - 1) * slide.dilation + 1
+}
+
+/// One run, whose lengths have been checked.
+struct Job<'a> {
+    layer: &'a Narrow,
+    slides: &'a [Slide; 3],
+    input: &'a [f32],
+    out: SharedOutput<'a, f32>,
+    epilogue: &'a Epilogue<'a>,
+    /// The planes, lines and pixels of the largest block.
+    largest: [usize; 3],
+}
+
+/// The working memory of a task.
+struct Room<'a> {
+    /// The copy of a block, with a vector to spare.
+    staged: &'a mut [f32],
+    /// From one plane, line and pixel of it to the next.
+    pitches: [usize; 3],
+    /// Where each step of the depth reads within a window.
+    steps: &'a [usize],
+    /// For each pixel, where its window and its outputs start. The last one fills up its tile.
+    places: &'a mut [[usize; 2]],
+}
+
+impl Job<'_> {
+    fn with_room(&self, work: impl FnOnce(&mut Room<'_>)) {
+        let ([_, lines, pixels], Narrow { slabs, depth, picks, .. }) = (self.slides, self.layer);
+        let line_pitch = reach(pixels, self.largest[2]) * slabs.inputs;
+        let pitches = [reach(lines, self.largest[1]) * line_pitch, line_pitch, slabs.inputs];
+        let places = self.largest.iter().product::<usize>() + TILE_ROWS;
+        pool::with_scratch(depth + 2 * places, |indices: &mut [usize]| {
+            let (steps, places) = indices.split_at_mut(*depth);
+            let taps = lines.kernel * pixels.kernel;
+            for (tap, step) in steps[..taps].iter_mut().enumerate() {
+                let (y, x) = (tap / pixels.kernel, tap % pixels.kernel);
+                *step = y * lines.dilation * pitches[1] + x * pixels.dilation * pitches[2];
+            }
+            (taps..*depth).for_each(|step| steps[step] = steps[step - taps] + 1);
+            let (steps, places) = (&steps[..if picks.is_empty() { *depth } else { taps }], places.as_chunks_mut().0);
+            pool::with_scratch(self.largest[0] * pitches[0] + MAX_LANES, |staged| {
+                work(&mut Room { staged, pitches, steps, places });
+            });
+        });
+    }
+
+    fn locate(&self, [planes, lines, pixels]: &[Range<usize>; 3], room: &mut Room<'_>) {
+        let ([_, down, across], Slabs { count, outputs, .. }) = (self.slides, self.layer.slabs);
+        let (mut done, pitches) = (0, room.pitches);
+        for (z, plane) in planes.clone().enumerate() {
+            for (y, line) in lines.clone().enumerate() {
+                let window = z * pitches[0] + y * down.stride * pitches[1];
+                let first = (plane * down.output + line) * across.output + pixels.start;
+                for (x, place) in room.places[done..][..pixels.len()].iter_mut().enumerate() {
+                    *place = [window + x * across.stride * pitches[2], (first + x) * count * outputs];
+                }
+                done += pixels.len();
+            }
+        }
+        let last = room.places[done - 1];
+        room.places[done..][..TILE_ROWS].fill(last);
+    }
+
+    fn run_block(&self, block: &[Range<usize>; 3], slab: usize, room: &mut Room<'_>) {
+        let (Narrow { level, slabs, depth, strips, weights, picks }, epilogue) = (self.layer, self.epilogue);
+        simd::dispatch!(*level, |isa| self.stage(isa, block, slab, room));
+        let pixels = block.iter().map(Range::len).product();
+        for columns in strips {
+            let (first, vectors) = (slab * slabs.outputs + columns.start, columns.len().div_ceil(level.lanes()));
+            let start = (slab * slabs.outputs.next_multiple_of(level.lanes()) + columns.start) * depth;
+            let strip = Strip {
+                room,
+                pixels,
+                picks,
+                weights: &weights.values()[start..][..depth * vectors * level.lanes()],
+                columns: columns.len(),
+                out: self.out.as_mut_ptr().wrapping_add(first),
+                epilogue: epilogue.starting_at(first, first),
+            };
+            // SAFETY: `locate` keeps windows within the copy, and these outputs belong to this task alone.
+            simd::visit!(*level, |isa| unsafe { strip.run(isa, vectors) });
+        }
+        for line in room.places[..pixels].chunks(block[2].len()).filter(|_| epilogue.activation.bounds().is_none()) {
+            let start = self.out.as_mut_ptr().wrapping_add(line[0][1] + slab * slabs.outputs);
+            // SAFETY: these are the outputs just written.
+            unsafe { epilogue.activation.apply_rows(*level, start, line.len(), slabs.outputs, slabs.count * slabs.outputs) };
+        }
+    }
+
+    /// Copies what a block reads of one slab, with zeros for padding.
+    #[inline(always)]
+    fn stage<I: Isa>(&self, isa: I, [planes, lines, pixels]: &[Range<usize>; 3], slab: usize, room: &mut Room<'_>) {
+        let ([deep, down, across], Slabs { count, inputs, .. }) = (self.slides, self.layer.slabs);
+        let (left, width) = (across.origin(pixels.start), reach(across, pixels.len()));
+        let [start, end] = [0, across.input as isize].map(|edge| (edge - left).clamp(0, width as isize) as usize);
+        for (z, plane) in planes.clone().enumerate() {
+            let (image, plane) = (plane / deep.output, deep.origin(plane % deep.output) as usize);
+            for y in 0..reach(down, lines.len()) {
+                let line = (down.origin(lines.start) + y as isize) as usize;
+                let to = &mut room.staged[z * room.pitches[0] + y * room.pitches[1]..][..width * inputs];
+                if plane >= deep.input || line >= down.input || start == end {
+                    to.fill(0.0);
+                    continue;
+                }
+                let first = ((image * deep.input + plane) * down.input + line) * across.input;
+                let from = &self.input[((first + (left + start as isize) as usize) * count + slab) * inputs..];
+                let (before, to) = to.split_at_mut(start * inputs);
+                let (to, after) = to.split_at_mut((end - start) * inputs);
+                for border in [before, after].into_iter().flat_map(|border| border.chunks_mut(I::LANES)) {
+                    isa.store_partial(border, isa.zero());
+                }
+                if count == 1 {
+                    to.copy_from_slice(&from[..to.len()]);
+                    continue;
+                }
+                assert!((end - start - 1) * count * inputs + inputs <= from.len());
+                lanes::for_vectors!(I, inputs, |at, len| {
+                    for pixel in 0..end - start {
+                        let from = from.as_ptr().wrapping_add(pixel * count * inputs + at);
+                        // The next slab's channels follow.
+                        simd::prefetch_l2(from.wrapping_add(inputs.max(MAX_LANES)));
+                        // SAFETY: the assertion has checked the source, and the slicing the target.
+                        unsafe { lanes::write(isa, to.as_mut_ptr().add(pixel * inputs + at), len, lanes::read(isa, from, len)) };
+                    }
+                });
+            }
+        }
+    }
+}
+
+/// A few vectors of outputs, over all pixels of a block.
+struct Strip<'a> {
+    room: &'a Room<'a>,
+    pixels: usize,
+    picks: &'a [[i32; MAX_LANES]],
+    weights: &'a [f32],
+    columns: usize,
+    /// At the strip's first column, as is the epilogue.
+    out: *mut f32,
+    epilogue: Epilogue<'a>,
+}
+
+impl Strip<'_> {
+    /// # Safety
+    /// The places must name windows within the copy, and outputs that nothing else touches.
+    unsafe fn run<I: Isa>(&self, isa: I, vectors: usize) {
+        // SAFETY: by the caller's promise. The constant conditions keep unused tiles from being compiled.
+        unsafe {
+            match vectors {
+                1 if self.picks.is_empty() => self.tiles::<I, TILE_ROWS, 1, false>(isa),
+                1 => self.tiles::<I, TILE_ROWS, 1, true>(isa),
+                _ if const { tile_vectors(I::REGISTERS) == 2 } => self.tiles::<I, 6, 2, false>(isa),
+                2 => self.tiles::<I, TILE_ROWS, 2, false>(isa),
+                _ => self.tiles::<I, TILE_ROWS, 3, false>(isa),
+            }
+        }
+    }
+
+    unsafe fn tiles<I: Isa, const ROWS: usize, const VECTORS: usize, const PICKS: bool>(&self, isa: I) {
+        isa.enter(
+            #[inline(always)]
+            || {
+                for first in (0..self.pixels.div_ceil(ROWS)).map(|tile| tile * ROWS) {
+                    let places = self.room.places[first..].first_chunk().expect("the last pixel fills up its tile");
+                    // SAFETY: by the caller's promise.
+                    unsafe { self.finish(isa, places, self.sum::<I, ROWS, VECTORS, PICKS>(isa, places)) };
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    unsafe fn sum<I: Isa, const ROWS: usize, const VECTORS: usize, const PICKS: bool>(
+        &self,
+        isa: I,
+        places: &[[usize; 2]; ROWS],
+    ) -> [[I::F32; VECTORS]; ROWS] {
+        let (mut sums, mut weights) = ([[isa.zero(); VECTORS]; ROWS], self.weights.as_ptr());
+        let mut windows = [self.room.staged.as_ptr(); ROWS];
+        for row in 0..ROWS {
+            windows[row] = windows[row].wrapping_add(places[row][0]);
+            (0..VECTORS).for_each(|vector| simd::prefetch(self.out.wrapping_add(places[row][1] + vector * I::LANES)));
+        }
+        for channel in 0..if PICKS { self.picks.len() } else { 1 } {
+            let pick = if PICKS { isa.load_i32(&self.picks[channel]) } else { isa.splat_i32(0) };
+            for &step in self.room.steps {
+                // SAFETY: there are weights for each step, and the copy has a vector to spare after its last value.
+                unsafe {
+                    let mut right = [isa.zero(); VECTORS];
+                    for vector in 0..VECTORS {
+                        right[vector] = isa.read(weights.add(vector * I::LANES));
+                    }
+                    weights = weights.add(VECTORS * I::LANES);
+                    for row in 0..ROWS {
+                        let from = windows[row].add(step);
+                        let left = if PICKS { isa.permute(isa.read(from), pick) } else { isa.splat(*from) };
+                        for vector in 0..VECTORS {
+                            sums[row][vector] = isa.mul_add(left, right[vector], sums[row][vector]);
+                        }
+                    }
+                }
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    unsafe fn finish<I: Isa, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        isa: I,
+        places: &[[usize; 2]; ROWS],
+        mut sums: [[I::F32; VECTORS]; ROWS],
+    ) {
+        let (low, high) = self.epilogue.activation.bounds().unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
+        lanes::unroll!(vector in VECTORS, {
+            let at = vector * I::LANES;
+            let count = if vector + 1 < VECTORS { I::LANES } else { self.columns - at };
+            // SAFETY: `Narrow::run` has checked the lengths, and only the strip's columns are touched.
+            unsafe {
+                let bias = match self.epilogue.bias {
+                    Some(bias) => lanes::read(isa, bias.as_ptr().add(at), count),
+                    None => isa.zero(),
+                };
+                if let Addend::Values(addend) = self.epilogue.addend {
+                    for row in 0..ROWS {
+                        let addend = isa.read_partial(addend.as_ptr().add(places[row][1] + at), count);
+                        sums[row][vector] = isa.add(sums[row][vector], addend);
+                    }
+                }
+                for row in 0..ROWS {
+                    let value = math::clamp(isa, isa.add(sums[row][vector], bias), low, high);
+                    lanes::write(isa, self.out.add(places[row][1] + at), count, value);
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,311 @@
+//! Winograd's minimal filtering on integers: 4 x 4 outputs of a 3 x 3 filter for 36 multiplications in place of 144.
+//!
+//! The points are 0, ±1, ±2 and infinity. Filters are scaled by 24 along each axis, which makes all three transforms
+//! whole numbers, and both sides fit 16 bits. Sums wrap around, and come out as 576 = 9 x 64 times the true ones modulo
+//! 2³². Nine has an inverse there, so results of up to 26 bits are exact, and other filters are not taken.
+
+#![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+
+use std::ops::Range;
+
+use super::engine::{Engine, Operand, TILE_COLUMNS, Tile};
+use super::finish::{Block, Destination, Finish};
+use super::panels::{Extents, Panels};
+use super::{Codes, Filters, sign_flip, value_of};
+use crate::error::Result;
+use crate::kernels::slide::Slide;
+use crate::pool;
+use crate::simd::{self, CACHE_LINE, Isa, Level};
+
+const POINTS: usize = 6;
+const SQUARE: usize = POINTS * POINTS;
+const OUTPUTS: usize = 4;
+/// What each tap contributes to each point. The last lacks a factor of 4, which `interpolate` supplies.
+const FILTER_ROWS: [[i32; 3]; POINTS] = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]];
+const INVERSE_OF_NINE: i32 = 954_437_177;
+/// The channels that are transformed at once, which fill a cache line.
+const WORDS: usize = 32;
+/// The most tiles of a block.
+const BLOCK_TILES: usize = if cfg!(test) { 7 } else { 30 };
+/// The multiply-adds that are worth handing to another thread.
+const GRAIN: usize = if cfg!(test) { 1 << 8 } else { 1 << 19 };
+
+pub(super) struct IntegerWinograd {
+    /// One group for each chunk of the outputs and each point.
+    panels: Panels,
+    channels: usize,
+}
+
+impl IntegerWinograd {
+    /// Whether it is expected to beat `direct` on images of this batch size, height and width.
+    pub fn is_faster(direct: Engine, filters: &Filters<'_>, [batch, height, width]: [usize; 3]) -> bool {
+        let tiles = batch.saturating_mul(height.div_ceil(OUTPUTS)).saturating_mul(width.div_ceil(OUTPUTS));
+        let pixels = batch.saturating_mul(height).saturating_mul(width);
+        // Words multiply at half the rate of bytes at best, and the weights take eight times the memory.
+        let (least_tiles, slowdown) = if direct.operand == Operand::Word { (12, 1.0) } else { (36, 2.0) };
+        if let Ok(forced) = std::env::var("TILES") { return tiles >= forced.parse().unwrap(); } // TEMP
+        let outputs = filters.zero_points.len() as f32;
+        let transforms = 1.0 + 12.0 / outputs + 24.0 / filters.depth as f32;
+        let padding = filters.zero_points.len().next_multiple_of(chunk_len(filters.zero_points.len())) as f32 / outputs;
+        Engine::fastest(2).is_vectorized()
+            && tiles >= least_tiles
+            && tiles as f32 * SQUARE as f32 * slowdown * transforms * padding < pixels as f32 * 9.0
+    }
+
+    /// `None` for filters that it cannot serve exactly. `engine` is one for words.
+    pub fn new(engine: Engine, filters: &Filters<'_>) -> Result<Option<Self>> {
+        let &Filters { bytes, strides, signed, zero_points, depth, .. } = filters;
+        let is_square = filters.groups == 1 && filters.kernel == [1, 3, 3] && filters.dilations == [1; 3];
+        if !is_square || depth == 0 || !depth.is_multiple_of(WORDS) || zero_points.is_empty() || strides[1] != 9 {
+            return Ok(None);
+        }
+        let centered = |output: usize| {
+            let zero_point = value_of(zero_points[output], signed);
+            bytes[output * strides[0]..][..9 * depth].iter().map(move |&byte| value_of(byte, signed) - zero_point)
+        };
+        let is_exact = |output| {
+            let (largest, sum) = centered(output).fold((0, 0), |(largest, sum), x| (x.abs().max(largest), sum + i64::from(x.abs())));
+            largest * 12 * 12 <= i16::MAX.into() && sum * 255 < 1 << 25
+        };
+        if !(0..zero_points.len()).all(is_exact) {
+            return Ok(None);
+        }
+        let columns = chunk_len(zero_points.len());
+        let extents = Extents { groups: zero_points.len().div_ceil(columns) * SQUARE, columns, runs: 1, run_len: depth };
+        let (panels, _) = Panels::new(engine, extents, true, &|column, values, _| {
+            let (point, output) = (column / columns % SQUARE, column / columns / SQUARE * columns + column % columns);
+            let Some(&zero_point) = zero_points.get(output) else { return values.fill(0) };
+            let factors: [i32; 9] =
+                std::array::from_fn(|tap| FILTER_ROWS[point / POINTS][tap / 3] * FILTER_ROWS[point % POINTS][tap % 3]);
+            let shift = factors.iter().sum::<i32>() * value_of(zero_point, signed);
+            for (value, taps) in values.iter_mut().zip(bytes[output * strides[0]..].as_chunks::<9>().0) {
+                *value = ((0..9).map(|tap| value_of(taps[tap], signed) * factors[tap]).sum::<i32>() - shift) as i16;
+            }
+        })?;
+        Ok(Some(Self { panels, channels: depth }))
+    }
+
+    /// The slides have no stride, and the first is a unit.
+    pub fn run(&self, batch: usize, slides: &[Slide; 3], input: Codes<'_>, offsets: &[i32], finish: &Finish<'_>, out: &mut [u8]) {
+        let &[planes, down, across] = slides;
+        assert!(planes == Slide::UNIT && [down.stride, across.stride] == [1, 1]);
+        assert_eq!(input.bytes.len(), batch * down.input * across.input * self.channels);
+        let tiles = [down, across].map(|slide| slide.output.div_ceil(OUTPUTS));
+        let count = batch * tiles[0] * tiles[1];
+        let threads = pool::threads().min(count.saturating_mul(self.panels.bytes().len()) / GRAIN).max(1);
+        let blocks = count.div_ceil(BLOCK_TILES).next_multiple_of(threads).min(count);
+        let out = Destination::new(finish, out, batch * down.output * across.output, offsets.len());
+        let job = Job { layer: self, level: simd::level(), slides: [down, across], tiles, input, offsets, out };
+        let task = |block| job.run_block(pool::split(count, blocks, block));
+        if threads == 1 { (0..blocks).for_each(task) } else { pool::for_each(blocks, task) }
+    }
+}
+
+/// The outputs that go through all points together.
+fn chunk_len(outputs: usize) -> usize {
+    outputs.div_ceil(outputs.div_ceil(TILE_COLUMNS)).next_multiple_of(simd::MAX_LANES)
+}
+
+struct Job<'a> {
+    layer: &'a IntegerWinograd,
+    level: Level,
+    slides: [Slide; 2],
+    /// Down and across one image.
+    tiles: [usize; 2],
+    input: Codes<'a>,
+    offsets: &'a [i32],
+    out: Destination<'a>,
+}
+
+impl Job<'_> {
+    fn run_block(&self, tiles: Range<usize>) {
+        let IntegerWinograd { panels, channels } = self.layer;
+        // A slot holds all tiles at one point. An odd number of lines spreads the slots over the cache's sets.
+        let operand_slot = (tiles.len() * channels / WORDS) | 1;
+        let sum_slot = tiles.len() * TILE_COLUMNS + CACHE_LINE / size_of::<i32>();
+        let image_len = OUTPUTS * OUTPUTS * tiles.len().min(self.tiles[1]) * TILE_COLUMNS;
+        pool::with_scratch(SQUARE * operand_slot, |operands: &mut [[i16; WORDS]]| {
+            simd::dispatch!(self.level, |_isa| self.evaluate_tiles(tiles.clone(), operands, operand_slot));
+            pool::with_scratch(SQUARE * sum_slot + image_len, |sums: &mut [i32]| {
+                let (sums, image) = sums.split_at_mut(SQUARE * sum_slot);
+                let (columns, per_point) = (panels.extents.columns, panels.list.len() / panels.extents.groups);
+                for (chunk, list) in panels.list.chunks(SQUARE * per_point).enumerate() {
+                    for panel in list {
+                        let (point, first) = (panel.group % SQUARE, panel.columns.start % columns);
+                        let sums = &mut sums[point * sum_slot + first..];
+                        self.multiply(&operands[point * operand_slot..], tiles.len(), &panel.bytes, panel.vectors, sums);
+                    }
+                    let columns = chunk * columns..self.offsets.len().min((chunk + 1) * columns);
+                    self.write_tiles(tiles.clone(), columns, sums, sum_slot, image);
+                }
+            });
+        });
+    }
+
+    #[inline(always)]
+    fn evaluate_tiles(&self, tiles: Range<usize>, operands: &mut [[i16; WORDS]], slot_len: usize) {
+        let ([down, across], parts) = (self.slides, self.layer.channels / WORDS);
+        let (pixels, flip) = (self.input.bytes.as_chunks::<WORDS>().0, sign_flip(self.input.signed));
+        let zero = self.input.zero_point as u8;
+        let (padding, zero_point) = ([zero; WORDS], i16::from(zero ^ flip));
+        assert!(tiles.len() * parts <= slot_len && SQUARE * slot_len <= operands.len());
+        for (row, tile) in tiles.enumerate() {
+            let (line, left) = (tile / self.tiles[1], across.origin(tile % self.tiles[1] * OUTPUTS));
+            let (image, top) = (line / self.tiles[0], down.origin(line % self.tiles[0] * OUTPUTS));
+            let has_line: [bool; POINTS] = std::array::from_fn(|y| ((top + y as isize) as usize) < down.input);
+            let has_pixel: [bool; POINTS] = std::array::from_fn(|x| ((left + x as isize) as usize) < across.input);
+            let corner = ((image * down.input) as isize + top) * across.input as isize + left;
+            for part in 0..parts {
+                // Or else the compiler works out every address before the loops, and spills them all.
+                let (width, parts, slot_len) = std::hint::black_box((across.input, parts, slot_len));
+                let corner = pixels.as_ptr().wrapping_offset(corner * parts as isize + part as isize);
+                let mut half = [[[0; WORDS]; POINTS]; POINTS];
+                for x in 0..POINTS {
+                    let mut column = [[0; WORDS]; POINTS];
+                    for y in 0..POINTS {
+                        let from = if has_line[y] && has_pixel[x] { corner.wrapping_add((y * width + x) * parts) } else { &padding };
+                        // SAFETY: it is the padding or a pixel of the input, whose length `run` has checked.
+                        let bytes = unsafe { from.read() };
+                        for lane in 0..WORDS {
+                            column[y][lane] = i16::from(bytes[lane] ^ flip).wrapping_sub(zero_point);
+                        }
+                    }
+                    let column = evaluate(&column);
+                    for y in 0..POINTS {
+                        half[y][x] = column[y];
+                    }
+                }
+                for y in 0..POINTS {
+                    let line = evaluate(&half[y]);
+                    for x in 0..POINTS {
+                        // SAFETY: by the assertion.
+                        *unsafe { operands.get_unchecked_mut((y * POINTS + x) * slot_len + row * parts + part) } = line[x];
+                    }
+                }
+            }
+        }
+    }
+
+    /// Multiplies the `rows` tiles at one point by the panel at `weights`, and meanwhile fetches the next panel.
+    fn multiply(&self, operands: &[[i16; WORDS]], rows: usize, weights: &Range<usize>, vectors: usize, sums: &mut [i32]) {
+        let IntegerWinograd { panels, channels } = self.layer;
+        let (engine, starts) = (&panels.engine, [0, 1, 2, 3, 4, 5].map(|row| row * channels * size_of::<i16>()));
+        assert!(rows * channels <= operands.len() * WORDS && (rows - 1) * TILE_COLUMNS + vectors * engine.lanes <= sums.len());
+        let tiles = rows.div_ceil(engine.rows);
+        let ahead_stride = (vectors * engine.vector_bytes()).div_ceil(tiles).min(CACHE_LINE);
+        for index in 0..tiles {
+            let part = pool::split(rows, tiles, index);
+            let tile = Tile {
+                left: operands[part.start * channels / WORDS..].as_ptr().cast(),
+                rows: &starts[..part.len()],
+                runs: &[0],
+                steps: panels.steps,
+                weights: panels.bytes()[weights.clone()].as_ptr(),
+                vectors,
+                ahead: panels.bytes().as_ptr().wrapping_add(weights.end + index * ahead_stride * panels.steps),
+                ahead_stride,
+                initial: &[0; TILE_COLUMNS],
+                sums: sums[part.start * TILE_COLUMNS..].as_mut_ptr(),
+            };
+            // SAFETY: only detection makes engines, the panel is this engine's, and the assertion covers the rest.
+            unsafe { (engine.sum)(&tile) };
+        }
+    }
+
+    /// Turns the sums of `tiles` into outputs, a run of neighbours at a time through `image`.
+    fn write_tiles(&self, tiles: Range<usize>, columns: Range<usize>, sums: &[i32], slot_len: usize, image: &mut [i32]) {
+        let ([down, across], mut offsets) = (self.slides, [0; TILE_COLUMNS]);
+        offsets[..columns.len()].copy_from_slice(&self.offsets[columns.clone()]);
+        for (line, run, done) in crate::kernels::walk::pieces(tiles, self.tiles[1]) {
+            let (top, line_len) = (line % self.tiles[0] * OUTPUTS, run.len() * OUTPUTS * TILE_COLUMNS);
+            let first = (line / self.tiles[0] * down.output + top) * across.output;
+            let pixels = run.start * OUTPUTS..across.output.min(run.end * OUTPUTS);
+            let block = |y: usize| {
+                let rows = first + y * across.output + pixels.start..first + y * across.output + pixels.end;
+                Block { rows, columns: columns.clone(), stride: TILE_COLUMNS }
+            };
+            let lines = 0..OUTPUTS.min(down.output - top);
+            lines.clone().for_each(|y| self.out.prefetch(&block(y)));
+            assert!((SQUARE - 1) * slot_len + (done + run.len()) * TILE_COLUMNS <= sums.len() && OUTPUTS * line_len <= image.len());
+            simd::dispatch!(self.level, |isa| for tile in 0..run.len() {
+                let (from, to) = (&sums[(done + tile) * TILE_COLUMNS..], &mut image[tile * OUTPUTS * TILE_COLUMNS..]);
+                // SAFETY: by the assertion.
+                unsafe { interpolate_tile(isa, from, slot_len, &offsets, columns.len(), to, line_len) };
+            });
+            for y in lines {
+                // SAFETY: tasks have different tiles.
+                unsafe { self.out.write(self.level, &block(y), &mut image[y * line_len..]) };
+            }
+        }
+    }
+}
+
+/// Transforms inputs along one axis. Along both, they grow a hundredfold at most.
+#[inline(always)]
+fn evaluate(inputs: &[[i16; WORDS]; POINTS]) -> [[i16; WORDS]; POINTS] {
+    let mut points = [[0; WORDS]; POINTS];
+    for lane in 0..WORDS {
+        let d = |at: usize| inputs[at][lane];
+        let (near_even, near_odd) = (d(4) - 4 * d(2), d(3) - 4 * d(1));
+        let (far_even, far_odd) = (d(4) - d(2), d(3) - d(1));
+        points[0][lane] = far_even + 4 * (d(0) - d(2));
+        (points[1][lane], points[2][lane]) = (near_even + near_odd, near_even - near_odd);
+        (points[3][lane], points[4][lane]) = (far_even + 2 * far_odd, far_even - 2 * far_odd);
+        points[5][lane] = d(5) - d(3) - 4 * far_odd;
+    }
+    points
+}
+
+/// Transforms products along one axis.
+#[inline(always)]
+fn interpolate<I: Isa>(isa: I, m: [I::I32; POINTS]) -> [I::I32; OUTPUTS] {
+    let (near_even, near_odd) = (isa.add_i32(m[1], m[2]), isa.sub_i32(m[1], m[2]));
+    let (far_even, far_odd) = (isa.add_i32(m[3], m[4]), isa.shift_left(isa.sub_i32(m[3], m[4]), 1));
+    [
+        isa.add_i32(isa.add_i32(m[0], near_even), far_even),
+        isa.add_i32(near_odd, far_odd),
+        isa.add_i32(near_even, isa.shift_left(far_even, 2)),
+        isa.add_i32(near_odd, isa.shift_left(isa.add_i32(far_odd, m[5]), 2)),
+    ]
+}
+
+/// Writes the true sums of one tile's pixels, which are [`TILE_COLUMNS`] apart in lines of `line_len`.
+///
+/// # Safety
+/// `sums` must have a row in every slot, and `image` room for the tile.
+#[inline(always)]
+unsafe fn interpolate_tile<I: Isa>(
+    isa: I,
+    sums: &[i32],
+    slot_len: usize,
+    offsets: &[i32; TILE_COLUMNS],
+    columns: usize,
+    image: &mut [i32],
+    line_len: usize,
+) {
+    for at in (0..columns.div_ceil(I::LANES)).map(|vector| vector * I::LANES) {
+        // As in `evaluate_tiles`.
+        let (slot_len, line_len) = std::hint::black_box((slot_len, line_len));
+        let offset = isa.load_i32(&offsets[at..]);
+        let mut half = [[offset; POINTS]; OUTPUTS];
+        for x in 0..POINTS {
+            let mut column = [offset; POINTS];
+            for y in 0..POINTS {
+                // SAFETY: by the caller's promise.
+                column[y] = isa.to_bits(unsafe { isa.read(sums.as_ptr().add((y * POINTS + x) * slot_len + at).cast()) });
+            }
+            let column = interpolate(isa, column);
+            for y in 0..OUTPUTS {
+                half[y][x] = column[y];
+            }
+        }
+        for y in 0..OUTPUTS {
+            let line = interpolate(isa, half[y]);
+            for x in 0..OUTPUTS {
+                let sum = isa.add_i32(isa.shift_right(isa.mul_i32(line[x], isa.splat_i32(INVERSE_OF_NINE)), 6), offset);
+                // SAFETY: by the caller's promise.
+                unsafe { isa.write(image.as_mut_ptr().add(y * line_len + x * TILE_COLUMNS + at).cast(), isa.with_bits(sum)) };
+            }
+        }
+    }
+}
