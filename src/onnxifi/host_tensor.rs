@@ -44,6 +44,7 @@ pub struct Layout {
 }
 
 impl Layout {
+    #[inline(always)]
     pub fn new(dtype: DType, sizes: &[u64]) -> Option<Self> {
         let mut shape = Shape::new();
         for &size in sizes {

@@ -126,7 +126,8 @@ impl<'output> Run<'_, '_, 'output> {
         }
         let mut inputs = SmallVec::<[TensorView<'_>; 8]>::new();
         for input in &step.inputs {
-            inputs.push(self.view(input)?);
+            // Not through `view`: unpacking that result costs a tiny model a tenth of its time.
+            inputs.push(TensorView::trusted(input.dtype, self.shape(input), self.bytes(input)?));
         }
         let mut outputs = SmallVec::<[TensorViewMut<'_>; 2]>::new();
         for (output, target) in step.outputs.iter().zip(targets) {
@@ -195,9 +196,15 @@ impl<'output> Run<'_, '_, 'output> {
         self.shape(operand).iter().product::<usize>() * operand.dtype.size()
     }
 
-    #[inline]
+    #[inline(always)]
     fn view(&self, operand: &Operand) -> Result<TensorView<'_>> {
-        let bytes = match operand.place {
+        let bytes = self.bytes(operand)?;
+        Ok(TensorView::trusted(operand.dtype, self.shape(operand), bytes))
+    }
+
+    #[inline(always)]
+    fn bytes(&self, operand: &Operand) -> Result<&[u8]> {
+        Ok(match operand.place {
             Place::Slot(index) => self.workspace.slots[index].bytes(self.byte_count(operand)),
             Place::Constant(value) => self.program.constants[value.index()].as_ref().map_or(&[][..], Tensor::bytes),
             Place::Input(index) => self.inputs[index].view()?.bytes(),
@@ -206,8 +213,7 @@ impl<'output> Run<'_, '_, 'output> {
                 Output::Borrowed(view) => view.as_view().bytes(),
                 _ => self.workspace.results[index].bytes(),
             },
-        };
-        Ok(TensorView::trusted(operand.dtype, self.shape(operand), bytes))
+        })
     }
 
     /// An operand as the input of a region, without a copy.

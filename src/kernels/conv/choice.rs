@@ -24,7 +24,7 @@ impl Choice {
     pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>, pin: Option<Pin>) -> Result<Self> {
         let expected = expected.unwrap_or_else(|| ExpectedOutput::guess(filters));
         if let Ok(forced) = std::env::var("FORCE") { // TEMP
-            eprintln!("EST direct {} narrow {:?} tapwise {:?} winograd {:?}", direct(filters, expected), Slabs::of(filters).map(|slabs| narrow(filters, expected, slabs)), tapwise(filters, expected), winograd::Plan::cheapest(filters, expected).map(|p| p.0)); // TEMP
+            let est = match &*forced { "direct" => Some(direct(filters, expected)), "narrow" => Slabs::of(filters).map(|slabs| narrow(filters, expected, slabs)), "tapwise" => tapwise(filters, expected), _ => winograd::Plan::cheapest(filters, expected).map(|p| p.0) }; #[allow(unsafe_code)] unsafe { std::env::set_var("EST", est.unwrap_or(0.).to_string()) }; // TEMP
             match &*forced { "direct" => return Ok(Self::Direct), "narrow" => return Ok(Slabs::of(filters).map_or(Self::Direct, Self::Narrow)), "tapwise" if filters.groups == 1 => return Ok(Self::Tapwise), "winograd" => return Ok(winograd::Plan::cheapest(filters, expected).map_or(Self::Direct, |p| Self::Winograd(p.1))), _ => {} } // TEMP
         } // TEMP
         let mut choices = Vec::new();
@@ -60,18 +60,21 @@ fn direct(filters: &Filters<'_>, expected: ExpectedOutput) -> f32 {
 fn narrow(filters: &Filters<'_>, expected: ExpectedOutput, slabs: Slabs) -> f32 {
     let (depth, across) = ((filters.inputs / filters.groups * filters.taps()) as f32, vectors(slabs.outputs));
     // A tile of one vector waits for its loads, or for its permutations.
-    let step = (across * 0.55).max(if slabs.groups > 1 { 0.8 } else { 0.65 });
-    let staging = 4.0 * (filters.strides[1] * filters.strides[2]) as f32 * vectors(slabs.inputs);
+    let step = (across * 0.5).max(if slabs.groups > 1 { 0.8 } else { 0.65 });
+    let read = filters.strides[1] * filters.strides[2];
+    let staging = 4.0 * if slabs.count == 1 { vectors(read * slabs.inputs) } else { read as f32 * vectors(slabs.inputs) };
     let weights = slabs.count as f32 * depth * across * simd::level().lanes() as f32;
     // Tiles read all weights of their strip, and nothing fetches them ahead.
     let is_cached = depth as usize * slabs.outputs * size_of::<f32>() <= simd::caches().l1;
-    let slab = (depth * step * if is_cached { 1.0 } else { 1.3 }) + 3.0 * across + staging;
+    let slab = (depth * step * if is_cached { 1.0 } else { 1.2 }) + 2.0 * across + staging;
     overlap(expected.pixels().max(8) as f32 * slabs.count as f32 * slab, weights) + weights / 8.0
 }
 
 fn tapwise(filters: &Filters<'_>, expected: ExpectedOutput) -> Option<f32> {
     /// For handing a product and its sum to the threads.
     const TAP_CYCLES: f32 = 6000.0;
+    /// With more of the taps on the input than this, the sums cost what the products save.
+    const MOST_COVERAGE: f32 = 0.75;
     let Filters { inputs, outputs, groups, kernel, strides, dilations, pads, .. } = *filters;
     if groups > 1 || inputs == 0 || outputs == 0 || !(2..=MAX_SEPARATE_TAPS).contains(&filters.taps()) {
         return None;
@@ -82,9 +85,12 @@ fn tapwise(filters: &Filters<'_>, expected: ExpectedOutput) -> Option<f32> {
         let input = padded.saturating_sub(pad_before).saturating_sub(pad_after).max(1);
         Slide { input, output, kernel: kernel[axis], stride, dilation: dilations[axis], pad_before, pad_after }
     });
-    let rows = tapwise::coverage(&slides).map(|tap| tap.iter().fold(expected.batch, |n, axis| n.saturating_mul(axis.1.len())));
+    let rows = || tapwise::coverage(&slides).map(|tap| tap.iter().fold(expected.batch, |n, axis| n.saturating_mul(axis.1.len())));
+    if rows().map(|rows| rows as f32).sum::<f32>() > MOST_COVERAGE * expected.pixels() as f32 * filters.taps() as f32 {
+        return None;
+    }
     let moving = 5.0 + 2.0 * vectors(inputs) + 4.0 * vectors(outputs);
-    let products: f32 = rows.filter(|&rows| rows > 0).map(|rows| TAP_CYCLES + cycles(1, rows, (inputs, outputs), moving)).sum();
+    let products: f32 = rows().filter(|&rows| rows > 0).map(|rows| TAP_CYCLES + cycles(1, rows, (inputs, outputs), moving)).sum();
     Some(products + overlap(expected.pixels() as f32 * 4.0 * vectors(outputs), 0.0))
 }
 

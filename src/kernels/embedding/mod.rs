@@ -175,7 +175,7 @@ impl Tile<'_> {
 
     fn sum<D: Decoder>(mut self, level: Level, lookup: &Lookup<'_>, table: D) -> bool {
         let positions = lookup.bounds[self.bags.start]..lookup.bounds[self.bags.end];
-        let ahead = (LINES_AHEAD / (table.row_bytes() / CACHE_LINE + 1)).clamp(2, 24);
+        let ahead = (LINES_AHEAD / (table.row_bytes() / CACHE_LINE + 1)).clamp(4, 24);
         pool::with_scratch(positions.len() + ahead, |rows: &mut [usize]| {
             if !resolve(level, lookup, positions.clone(), rows) {
                 return false;
@@ -189,8 +189,8 @@ impl Tile<'_> {
     #[inline(always)]
     fn sum_bags<I: Isa, D: Decoder>(&mut self, isa: I, lookup: &Lookup<'_>, table: D, rows: &[usize], ahead: usize) {
         let first = lookup.bounds[self.bags.start];
-        for &row in &rows[..ahead.min(rows.len() - ahead)] {
-            table.prefetch(row);
+        for &row in rows[..ahead.min(rows.len() - ahead)].iter().filter(|_| self.part.width > 0) {
+            table.prefetch(row, 0, self.part.width.min(16 * MAX_LANES));
         }
         for bag in self.bags.clone() {
             let (start, end) = (lookup.bounds[bag], lookup.bounds[bag + 1]);
@@ -249,9 +249,7 @@ impl Members<'_> {
     fn sum<I: Isa, D: Decoder, const VECTORS: usize>(&self, isa: I, table: D, column: usize, out: &mut [f32]) -> usize {
         let (mut sums, mut bias) = ([isa.zero(); VECTORS], isa.zero());
         for (member, (&row, &upcoming)) in self.rows.iter().zip(self.upcoming).enumerate() {
-            if column == 0 {
-                table.prefetch(upcoming);
-            }
+            table.prefetch(upcoming, column, VECTORS * I::LANES);
             let weight = isa.splat(self.weights.get(member).copied().unwrap_or(1.0));
             table.accumulate(isa, row, column, weight, &mut sums, &mut bias);
         }

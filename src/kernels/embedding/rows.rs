@@ -13,6 +13,8 @@ use crate::simd::{self, CACHE_LINE, Isa, MAX_LANES};
 pub(super) trait Decoder: Copy {
     /// How many neighbouring values share a lane as they are loaded. They go to that lane of neighbouring vectors.
     const PER_LANE: usize = 1;
+    /// Of one value.
+    const BITS: usize;
 
     fn start(self) -> *const u8;
 
@@ -35,18 +37,16 @@ pub(super) trait Decoder: Copy {
         1.0
     }
 
+    /// Asks for what a pass over `count` columns from `column` on reads of a row. A constant `count` unrolls it.
     #[inline(always)]
-    fn prefetch(self, row: usize) {
-        // The hardware follows on by itself through longer rows.
-        const MOST_BYTES: usize = 16 * CACHE_LINE;
-        let (start, len) = (self.start().wrapping_add(row * self.row_bytes()), self.row_bytes().min(MOST_BYTES));
-        let mut offset = 0;
-        while offset < len {
-            simd::prefetch(start.wrapping_add(offset));
-            offset += CACHE_LINE;
+    fn prefetch(self, row: usize, column: usize, count: usize) {
+        let (start, last) = (self.start().wrapping_add(row * self.row_bytes()), self.row_bytes() - 1);
+        let (first, len) = (column * Self::BITS / 8, count * Self::BITS / 8);
+        for line in 0..len.div_ceil(CACHE_LINE) {
+            simd::prefetch(start.wrapping_add((first + line * CACHE_LINE).min(last)));
         }
-        if !len.is_multiple_of(CACHE_LINE) {
-            simd::prefetch(start.wrapping_add(len - 1));
+        if !self.row_bytes().is_multiple_of(CACHE_LINE) {
+            simd::prefetch(start.wrapping_add(last.min(first + len + CACHE_LINE - 1)));
         }
     }
 }
@@ -83,6 +83,8 @@ macro_rules! plain_decoder {
         }
 
         impl Decoder for $name<'_> {
+            const BITS: usize = 8 * size_of::<$element>();
+
             #[inline(always)]
             fn start(self) -> *const u8 {
                 self.values.as_ptr().cast()
@@ -127,8 +129,6 @@ pub(super) struct Codes<'a, const PER_BYTE: usize> {
 }
 
 impl<'a, const PER_BYTE: usize> Codes<'a, PER_BYTE> {
-    const BITS: usize = 8 / PER_BYTE;
-
     pub fn fused(bytes: &'a [u8], width: usize) -> Self {
         let stride = width / PER_BYTE + if PER_BYTE == 1 { 8 } else { 4 };
         Self { codes: bytes, stride, scales: bytes.get(width / PER_BYTE..).unwrap_or_default(), scale_stride: stride }
@@ -143,6 +143,7 @@ impl<'a> Codes<'a, 1> {
 
 impl<const PER_BYTE: usize> Decoder for Codes<'_, PER_BYTE> {
     const PER_LANE: usize = PER_BYTE;
+    const BITS: usize = 8 / PER_BYTE;
 
     #[inline(always)]
     fn start(self) -> *const u8 {

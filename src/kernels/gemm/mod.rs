@@ -17,6 +17,7 @@ mod paired;
 mod paired_x86;
 mod panels;
 mod product;
+mod single;
 mod storage;
 #[cfg(test)]
 mod tests;

@@ -8,7 +8,7 @@ use std::ptr::null;
 
 use super::panels::Layout;
 use super::tile::{self, Ahead, Strip};
-use super::{Addend, Epilogue, Gather, Matrix, Panels, TileShape, dots, extent, paired};
+use super::{Addend, Epilogue, Gather, Matrix, Panels, TileShape, dots, extent, paired, single};
 use crate::kernels::activation::Activation;
 use crate::pool::{self, SharedOutput};
 use crate::simd::{self, MAX_LANES};
@@ -32,6 +32,8 @@ const SINGLE_BLOCK_TILES: usize = 5;
 const MAX_BLOCK_TILES: usize = 24;
 /// With this few rows, the panels are one steady stream that the processor foresees by itself.
 const UNPREFETCHED_ROWS: usize = 1;
+/// Up to this many weights, one row is not worth planning for.
+const SINGLE_ROW_WEIGHTS: usize = 1 << 16;
 
 #[derive(Clone, Copy)]
 pub(super) enum Left<'a> {
@@ -55,6 +57,14 @@ pub(super) fn run(
     assert!(epilogue.bias.is_none_or(|bias| bias.len() >= right.columns), "the bias is too short");
     assert!(!matches!(epilogue.addend, Addend::Values(values) if values.len() < out_len), "the addend is too short");
 
+    if let Left::Stored(row @ Matrix { rows: 1, .. }) = left
+        && right.layout == Layout::Packed
+        && right.scales.is_none()
+        && right.depth * right.columns <= SINGLE_ROW_WEIGHTS
+    {
+        // SAFETY: `multiply` has checked the row, and the assertions the rest.
+        return unsafe { single::multiply(row.values, &right, out, epilogue) };
+    }
     let mut shape = TileShape::of(right.level);
     if right.scales.is_some() && rows > shape.rows {
         shape.rows = shape.paired_rows;

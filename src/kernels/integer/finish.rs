@@ -110,18 +110,14 @@ impl<'a> Destination<'a> {
         Self { finish, folded: Folded::of(finish), out: SharedOutput::new(out), rows, columns }
     }
 
-    /// Asks for the bytes that finishing a block will touch, which arrive while its sums are computed.
+    /// Asks for the first line that finishing will touch in each row, to arrive while the sums are computed.
     #[inline]
-    pub fn prefetch(&self, block: &Block) {
-        let bytes = self.finish.outcome.bytes();
-        let (addend, out) = (self.folded.as_ref().and_then(Folded::addend), self.out.as_mut_ptr());
-        for index in block.rows.clone().map(|row| row * self.columns + block.columns.start) {
-            for at in (0..block.columns.len() * bytes).step_by(simd::CACHE_LINE) {
-                simd::prefetch(out.wrapping_add(index * bytes + at));
-            }
-            if let Some(addend) = addend {
-                simd::prefetch(addend.as_ptr().wrapping_add(index));
-            }
+    pub fn prefetch(&self, rows: Range<usize>, columns: &Range<usize>) {
+        let (bytes, out) = (self.finish.outcome.bytes(), self.out.as_mut_ptr());
+        let addend = self.folded.as_ref().and_then(Folded::addend).map_or(out.cast_const(), <[u8]>::as_ptr);
+        for index in rows.map(|row| row * self.columns + columns.start) {
+            simd::prefetch(out.wrapping_add(index * bytes));
+            simd::prefetch(addend.wrapping_add(index));
         }
     }
 

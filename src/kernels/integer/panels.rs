@@ -83,6 +83,7 @@ impl Panels {
         Ok((Self { engine, extents, steps, list, storage }, summaries))
     }
 
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         bytemuck::cast_slice(self.storage.values())
     }

@@ -13,6 +13,8 @@ use crate::simd::{self, CACHE_LINE, Level};
 
 /// The most rows in a task.
 const BLOCK_ROWS: usize = if cfg!(test) { 18 } else { 216 };
+/// The tiles whose sums are finished together. One alone would mostly wait for its last, long chain of operations.
+const FINISHED_TILES: usize = if cfg!(test) { 2 } else { 9 };
 /// The multiply-adds that are worth handing to another thread.
 const GRAIN: usize = if cfg!(test) { 1 << 8 } else { 1 << 19 };
 /// How much dearer a byte from another core is than one of the weights, which are fetched ahead.
@@ -63,15 +65,13 @@ pub(super) struct Centering<'a> {
     pub asymmetry: Option<(&'a Panels, &'a [i32])>,
 }
 
-#[repr(align(64))]
-struct Sums([i32; TILE_ROWS * TILE_COLUMNS]);
-
 struct Product<'a> {
     level: Level,
     left: &'a Left<'a>,
     right: &'a Panels,
     centering: Centering<'a>,
     out: Destination<'a>,
+    has_few_blocks: bool,
 }
 
 pub(super) fn multiply(left: &Left<'_>, right: &Panels, centering: Centering<'_>, finish: &Finish<'_>, out: &mut [u8]) {
@@ -101,19 +101,20 @@ pub(super) fn multiply(left: &Left<'_>, right: &Panels, centering: Centering<'_>
     let blocks = rows.div_ceil(block_rows).next_multiple_of(threads / column_parts);
 
     let out = Destination::new(finish, out, rows, right.columns());
-    let product = Product { level: simd::level(), left, right, centering, out };
+    let product = Product { level: simd::level(), left, right, centering, out, has_few_blocks: blocks <= 2 * threads };
     let task = |task: usize| {
-        product.run(pool::split(rows, blocks, task % blocks), pool::split(panels, column_parts, task / blocks));
+        let (rows, panels) = (pool::split(rows, blocks, task % blocks), pool::split(panels, column_parts, task / blocks));
+        pool::with_scratch(FINISHED_TILES * TILE_ROWS * TILE_COLUMNS, |sums| product.run(rows, panels, sums));
     };
     if threads == 1 { (0..blocks).for_each(task) } else { pool::for_each(blocks * column_parts, task) }
 }
 
 impl Product<'_> {
-    fn run(&self, rows: Range<usize>, panels: Range<usize>) {
+    fn run(&self, rows: Range<usize>, panels: Range<usize>, sums: &mut [i32]) {
         let (mut starts, mut row_sums) = ([0; BLOCK_ROWS], [0; BLOCK_ROWS]);
         let starts = &mut starts[..rows.len()];
         self.left.locate(rows.start, starts);
-        let (mut sums, mut initial) = (Sums([0; _]), [0; TILE_COLUMNS]);
+        let mut initial = [0; TILE_COLUMNS];
         let (tiles, mut summed_group) = (rows.len().div_ceil(self.right.engine.rows), None);
         if tiles == 0 {
             return;
@@ -126,56 +127,61 @@ impl Product<'_> {
             if let Some((ones, _)) = self.centering.asymmetry
                 && summed_group.replace(panel.group) != Some(panel.group)
             {
+                let mut tile = self.tile(ones, &ones.list[0], panel.group, &[0; _]);
                 for part in (0..tiles).map(part) {
-                    self.sum(ones, &ones.list[0], panel.group, &starts[part.clone()], &[0; _], [0, 0], &mut sums);
-                    part.zip(sums.0.chunks(TILE_COLUMNS)).for_each(|(row, sums)| row_sums[row] = sums[0]);
+                    self.sum(&mut tile, &starts[part.clone()], sums);
+                    part.zip(sums.chunks(TILE_COLUMNS)).for_each(|(row, sums)| row_sums[row] = sums[0]);
                 }
             }
             (self.centering.initial)(panel.columns.clone(), &mut initial[..panel.columns.len()]);
             let ahead_stride = (panel.vectors * self.right.engine.vector_bytes()).div_ceil(tiles).min(CACHE_LINE);
-            for tile in 0..tiles {
-                let (part, fetched) = (part(tile), tile * ahead_stride * self.right.steps * self.left.runs.len());
-                let ahead = [panel.bytes.end + fetched, ahead_stride];
-                let rows = rows.start + part.start..rows.start + part.end;
-                let block = Block { rows, columns: panel.columns.clone(), stride: TILE_COLUMNS };
-                self.out.prefetch(&block);
-                self.sum(self.right, panel, panel.group, &starts[part.clone()], &initial, ahead, &mut sums);
-                if let Some((_, zero_points)) = self.centering.asymmetry {
-                    let (row_sums, zero_points) = (&row_sums[part.clone()], &zero_points[panel.columns.clone()]);
-                    simd::dispatch!(self.level, |_isa| subtract_products(&mut sums.0, row_sums, zero_points));
+            let mut tile = self.tile(self.right, panel, panel.group, &initial);
+            // The next layer's weights often follow the last panel. If nothing does, each request for them is slow.
+            if panel.bytes.end < self.right.bytes().len() || self.has_few_blocks {
+                (tile.ahead, tile.ahead_stride) = (tile.weights.wrapping_add(panel.bytes.len()), ahead_stride);
+            }
+            let ahead_len = tile.ahead_stride * self.right.steps * self.left.runs.len();
+            for first in (0..tiles).step_by(FINISHED_TILES) {
+                let together = part(first).start..part(tiles.min(first + FINISHED_TILES) - 1).end;
+                for part in (first..tiles.min(first + FINISHED_TILES)).map(part) {
+                    self.out.prefetch(rows.start + part.start..rows.start + part.end, &panel.columns);
+                    self.sum(&mut tile, &starts[part.clone()], &mut sums[(part.start - together.start) * TILE_COLUMNS..]);
+                    tile.ahead = tile.ahead.wrapping_add(ahead_len);
                 }
+                if let Some((_, zero_points)) = self.centering.asymmetry {
+                    let (row_sums, zero_points) = (&row_sums[together.clone()], &zero_points[panel.columns.clone()]);
+                    simd::dispatch!(self.level, |_isa| subtract_products(sums, row_sums, zero_points));
+                }
+                let rows = rows.start + together.start..rows.start + together.end;
+                let block = Block { rows, columns: panel.columns.clone(), stride: TILE_COLUMNS };
                 // SAFETY: tasks have different rows or different columns.
-                unsafe { self.out.write(self.level, &block, &mut sums.0) };
+                unsafe { self.out.write(self.level, &block, sums) };
             }
         }
     }
 
-    #[inline]
-    #[allow(clippy::too_many_arguments, reason = "they are the fields of a tile")]
-    fn sum(
-        &self,
-        right: &Panels,
-        panel: &Panel,
-        group: usize,
-        rows: &[usize],
-        initial: &[i32; TILE_COLUMNS],
-        [ahead, ahead_stride]: [usize; 2],
-        sums: &mut Sums,
-    ) {
-        let tile = Tile {
+    /// What all tiles of a panel have in common.
+    fn tile<'a>(&'a self, right: &Panels, panel: &Panel, group: usize, initial: &'a [i32; TILE_COLUMNS]) -> Tile<'a> {
+        let weights = right.bytes()[panel.bytes.clone()].as_ptr();
+        Tile {
             left: self.left.bytes[group * self.left.group_stride..].as_ptr(),
-            rows,
+            rows: &[],
             runs: self.left.runs,
             steps: right.steps,
-            weights: right.bytes()[panel.bytes.clone()].as_ptr(),
+            weights,
             vectors: panel.vectors,
-            ahead: right.bytes().as_ptr().wrapping_add(ahead),
-            ahead_stride,
+            ahead: weights,
+            ahead_stride: 0,
             initial,
-            sums: sums.0.as_mut_ptr(),
-        };
+            sums: std::ptr::null_mut(),
+        }
+    }
+
+    #[inline]
+    fn sum<'a>(&self, tile: &mut Tile<'a>, rows: &'a [usize], sums: &mut [i32]) {
+        (tile.rows, tile.sums) = (rows, sums[..rows.len() * TILE_COLUMNS].as_mut_ptr());
         // SAFETY: only detection makes engines, `multiply` has checked the left side, and the panel is this engine's.
-        unsafe { (right.engine.sum)(&tile) };
+        unsafe { (self.right.engine.sum)(tile) };
     }
 }
 

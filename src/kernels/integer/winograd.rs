@@ -225,7 +225,7 @@ impl Job<'_> {
                 Block { rows, columns: columns.clone(), stride: TILE_COLUMNS }
             };
             let lines = 0..OUTPUTS.min(down.output - top);
-            lines.clone().for_each(|y| self.out.prefetch(&block(y)));
+            lines.clone().for_each(|y| self.out.prefetch(block(y).rows, &columns));
             assert!((SQUARE - 1) * slot_len + (done + run.len()) * TILE_COLUMNS <= sums.len() && OUTPUTS * line_len <= image.len());
             simd::dispatch!(self.level, |isa| for tile in 0..run.len() {
                 let (from, to) = (&sums[(done + tile) * TILE_COLUMNS..], &mut image[tile * OUTPUTS * TILE_COLUMNS..]);
