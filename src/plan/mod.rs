@@ -13,10 +13,15 @@ use slots::SlotAllocator;
 use crate::error::Result;
 use crate::ir::ops::Reshape;
 use crate::ir::{Graph, Node, NodeId, Requirement, Source, Stages, ValueId};
-use crate::tensor::{Bindings, DType, Dims, Shape};
+use crate::tensor::{Bindings, DType, Dim, Dims, Shape};
 
 /// The size assumed for every symbol where a choice depends on sizes that only a run knows.
-pub const NOMINAL_SIZE: i64 = 64;
+const NOMINAL_SIZE: i64 = 64;
+
+/// A size to base a choice on: exact if it is fixed, else a guess.
+pub fn nominal(dim: &Dim) -> usize {
+    Bindings::uniform(NOMINAL_SIZE).size(dim).unwrap_or(0)
+}
 
 /// Where a value's elements are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +74,8 @@ pub struct Plan {
     pub slot_count: usize,
     pub owned_count: usize,
     pub shape_count: usize,
+    /// The shapes of what is no constant. No constant has one of them.
+    pub varying_shapes: Vec<usize>,
     stages: Vec<Stage>,
     /// The distinct slot, element size and shape of values whose sizes are known on entry.
     early_tenants: Vec<(usize, usize, usize)>,
@@ -83,14 +90,14 @@ impl Plan {
         let staging = Stages::of(graph);
         let new_stage = |requirements| Stage { requirements, shapes: Vec::new() };
         let mut stages: Vec<Stage> = staging.requirements(graph).into_iter().map(new_stage).collect();
-        let mut shape_ids: HashMap<&Dims, usize> = HashMap::new();
+        let mut shape_ids: HashMap<(&Dims, bool), usize> = HashMap::new();
         let mut early_tenants = Vec::new();
         let mut operands = |values: &[ValueId]| -> Vec<Operand> {
             let mut operand = |value: ValueId| {
                 let (place, dtype) = (places[roots[value.index()].index()], graph.dtype(value));
                 let shape = graph.tensor_type(value).ok().map(|ty| {
                     let (next, stage) = (shape_ids.len(), staging.first_with(&ty.dims));
-                    let id = *shape_ids.entry(&ty.dims).or_insert(next);
+                    let id = *shape_ids.entry((&ty.dims, matches!(place, Place::Constant(_)))).or_insert(next);
                     stages[stage].shapes.extend((id == next).then(|| (id, ty.dims.clone())));
                     if let (Place::Slot(slot), 0) = (place, stage) {
                         early_tenants.push((slot, dtype.size(), id));
@@ -116,7 +123,17 @@ impl Plan {
         let outputs = operands(graph.outputs());
         early_tenants.sort_unstable();
         early_tenants.dedup();
-        Self { steps, outputs, slot_count, owned_count, shape_count: shape_ids.len(), stages, early_tenants }
+        let varying_shapes = shape_ids.iter().filter(|((_, is_constant), _)| !is_constant).map(|(_, &id)| id).collect();
+        Self {
+            steps,
+            outputs,
+            slot_count,
+            owned_count,
+            shape_count: shape_ids.len(),
+            varying_shapes,
+            stages,
+            early_tenants,
+        }
     }
 
     /// Checks a stage's requirements and evaluates the shapes that become known in it. A run starts with stage 0.
@@ -187,7 +204,7 @@ fn place_values(graph: &Graph, roots: &[ValueId], writes_in_place: &dyn Fn(NodeI
     let mut places: Vec<Place> = graph.values().map(source_place).collect();
     let (mut slots, mut owned_count) = (SlotAllocator::default(), 0);
     let mut releases = vec![Vec::new(); graph.nodes().len()];
-    let nominal = Bindings::uniform(NOMINAL_SIZE);
+    let guessed = Bindings::uniform(NOMINAL_SIZE);
     for (id, node) in steps() {
         for &output in &node.outputs {
             places[output.index()] = if !writes_in_place(id) {
@@ -196,7 +213,7 @@ fn place_values(graph: &Graph, roots: &[ValueId], writes_in_place: &dyn Fn(NodeI
             } else if let Some(&position) = output_of.get(&output) {
                 Place::Output(position)
             } else {
-                let count = nominal.shape(graph.dims(output)).map_or(0, |shape| shape.iter().product());
+                let count = guessed.shape(graph.dims(output)).map_or(0, |shape| shape.iter().product());
                 Place::Slot(slots.take(count * graph.dtype(output).size()))
             };
         }

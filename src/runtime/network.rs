@@ -176,17 +176,18 @@ impl Network {
     ) -> Result<()> {
         // A short run has no loops, and ends sooner than anyone could stop it.
         let is_limited = !sizes.is_short || self.host.options().max_run_memory > 0;
-        let run = |plan: &Plan, request: Request<'_, 'data>| match is_limited {
+        let run_limited = |plan: &Plan, request: Request<'_, 'data>| match is_limited {
             true => Allowance::scope(Some(Allowance::new(self.host.options(), &self.brake)), || plan.run(request)),
             false => plan.run(request),
         };
-        self.host.with_threads(|| match &self.compiled {
-            Compiled::Once(plan) => run(plan, Request { inputs, outputs, bindings: &sizes.bindings, trace }),
+        let run = || match &self.compiled {
+            Compiled::Once(plan) => run_limited(plan, Request { inputs, outputs, bindings: &sizes.bindings, trace }),
             Compiled::PerInput(variants) => {
-                let plan = variants.plan_for(inputs, &self.host)?;
-                run(&plan, Request { inputs, outputs, bindings: &plan.signature.bind(inputs)?, trace })
+                let plan = self.host.with_threads(|| variants.plan_for(inputs, &self.host))?;
+                run_limited(&plan, Request { inputs, outputs, bindings: &plan.signature.bind(inputs)?, trace })
             }
-        })
+        };
+        if sizes.is_short { self.host.with_threads(run) } else { self.host.with_spare_threads(run) }
     }
 
     fn sizes(&self, bindings: Bindings) -> Sizes {

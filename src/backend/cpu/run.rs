@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::kernel::{Call, Kernel};
 use super::program::{Action, Lending, Method, Program};
-use super::workspace::{Slot, Workspace};
+use super::workspace::{Fraction, Slot, Workspace};
 use crate::backend::OperatorTime;
 use crate::error::{Context, ErrorKind, Result};
 use crate::ir::ops::If;
@@ -28,16 +28,39 @@ impl Program {
         bindings: &mut Bindings,
         trace: Option<&mut Vec<OperatorTime>>,
     ) -> Result<()> {
-        let idle = self.workspaces.lock().pop();
-        let mut workspace = idle.unwrap_or_else(|| Workspace::new(&self.plan));
-        let result = Run { program: self, workspace: &mut workspace, inputs, outputs }.all_steps(bindings, trace);
-        // What a refused run took would starve the others.
-        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoSystemMemory) {
-            return result;
+        if let Some(cut) = self.shares.as_ref().and_then(|shares| shares.cut(bindings)) {
+            return self.execute_in_shares(cut, inputs, outputs, bindings, trace);
         }
-        workspace.clear();
-        self.workspaces.lock().push(workspace);
+        let mut workspace = self.take_workspace();
+        let result = (workspace.prepare(&self.plan, bindings, Fraction::WHOLE))
+            .and_then(|()| self.run_steps(&mut workspace, inputs, outputs, bindings, trace));
+        self.return_workspace(workspace, &result);
         result
+    }
+
+    pub(super) fn take_workspace(&self) -> Box<Workspace> {
+        let idle = self.workspaces.lock().pop();
+        idle.unwrap_or_else(|| Workspace::new(&self.plan).into())
+    }
+
+    pub(super) fn return_workspace(&self, mut workspace: Box<Workspace>, result: &Result<()>) {
+        // What a refused run took would starve the others.
+        if !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoSystemMemory) {
+            workspace.clear();
+            self.workspaces.lock().push(workspace);
+        }
+    }
+
+    /// Computes in a workspace that has been prepared.
+    pub(super) fn run_steps(
+        &self,
+        workspace: &mut Workspace,
+        inputs: &[Input<'_>],
+        outputs: &mut [Output<'_>],
+        bindings: &mut Bindings,
+        trace: Option<&mut Vec<OperatorTime>>,
+    ) -> Result<()> {
+        Run { program: self, workspace, inputs, outputs }.all_steps(bindings, trace)
     }
 }
 
@@ -58,7 +81,6 @@ enum Target<'output> {
 impl<'output> Run<'_, '_, 'output> {
     fn all_steps(mut self, bindings: &mut Bindings, mut trace: Option<&mut Vec<OperatorTime>>) -> Result<()> {
         let Program { plan, actions, .. } = self.program;
-        self.workspace.prepare(plan, bindings)?;
         for (number, (step, action)) in (1..).zip(plan.steps.iter().zip(actions)) {
             if number % STEPS_PER_CHECKPOINT == 0 {
                 checkpoint()?;
@@ -111,7 +133,8 @@ impl<'output> Run<'_, '_, 'output> {
         }
         let mut inputs = SmallVec::<[TensorView<'_>; 8]>::new();
         for input in &step.inputs {
-            inputs.push(self.view(input)?);
+            // Not through `view`: unpacking that result costs a tiny model a tenth of its time.
+            inputs.push(TensorView::trusted(input.dtype, self.shape(input), self.bytes(input)?));
         }
         let mut outputs = SmallVec::<[TensorViewMut<'_>; 2]>::new();
         for (output, target) in step.outputs.iter().zip(targets) {
@@ -180,9 +203,15 @@ impl<'output> Run<'_, '_, 'output> {
         self.shape(operand).iter().product::<usize>() * operand.dtype.size()
     }
 
-    #[inline]
+    #[inline(always)]
     fn view(&self, operand: &Operand) -> Result<TensorView<'_>> {
-        let bytes = match operand.place {
+        let bytes = self.bytes(operand)?;
+        Ok(TensorView::trusted(operand.dtype, self.shape(operand), bytes))
+    }
+
+    #[inline(always)]
+    fn bytes(&self, operand: &Operand) -> Result<&[u8]> {
+        Ok(match operand.place {
             Place::Slot(index) => self.workspace.slots[index].bytes(self.byte_count(operand)),
             Place::Constant(value) => self.program.constants[value.index()].as_ref().map_or(&[][..], Tensor::bytes),
             Place::Input(index) => self.inputs[index].view()?.bytes(),
@@ -191,8 +220,7 @@ impl<'output> Run<'_, '_, 'output> {
                 Output::Borrowed(view) => view.as_view().bytes(),
                 _ => self.workspace.results[index].bytes(),
             },
-        };
-        Ok(TensorView::trusted(operand.dtype, self.shape(operand), bytes))
+        })
     }
 
     /// An operand as the input of a region, without a copy.

@@ -110,6 +110,17 @@ impl<'a> Destination<'a> {
         Self { finish, folded: Folded::of(finish), out: SharedOutput::new(out), rows, columns }
     }
 
+    /// Asks for the first line that finishing will touch in each row, to arrive while the sums are computed.
+    #[inline]
+    pub fn prefetch(&self, rows: Range<usize>, columns: &Range<usize>) {
+        let (bytes, out) = (self.finish.outcome.bytes(), self.out.as_mut_ptr());
+        let addend = self.folded.as_ref().and_then(Folded::addend).map_or(out.cast_const(), <[u8]>::as_ptr);
+        for index in rows.map(|row| row * self.columns + columns.start) {
+            simd::prefetch(out.wrapping_add(index * bytes));
+            simd::prefetch(addend.wrapping_add(index));
+        }
+    }
+
     /// Finishes a block, and leaves `sums` dirty.
     ///
     /// # Safety
