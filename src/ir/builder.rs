@@ -84,6 +84,14 @@ impl Builder {
         builder
     }
 
+    /// Like [`Self::replacing`], but it adds the requirements that `graph` lacks.
+    pub(super) fn restoring(graph: &Graph) -> Self {
+        let mut builder = Self { requirements_are_final: false, ..Self::replacing(graph) };
+        let stored = std::mem::take(&mut builder.graph.requirements);
+        builder.add_requirements(stored);
+        builder
+    }
+
     /// Names the source of the nodes that follow, for messages and traces.
     pub fn set_origin(&mut self, origin: impl Into<Arc<str>>) {
         self.origin = origin.into();
@@ -197,7 +205,13 @@ impl Builder {
 
     /// Runs checks in the manner of a type rule, and keeps the requirements that they make.
     pub fn infer<T>(&mut self, inputs: &[ValueId], rule: impl FnOnce(&mut Inference<'_>) -> Result<T>) -> Result<T> {
-        let mut cx = Inference { graph: &self.graph, inputs, origin: &self.origin, requirements: Vec::new() };
+        let mut cx = Inference {
+            graph: &self.graph,
+            inputs,
+            origin: &self.origin,
+            requirements: Vec::new(),
+            inputs_seen: Cell::new(0),
+        };
         let result = rule(&mut cx)?;
         let requirements = cx.requirements;
         if let Some(lost) =
@@ -222,7 +236,7 @@ impl Builder {
         self.graph.prune()
     }
 
-    fn add_requirements(&mut self, requirements: Vec<Requirement>) {
+    pub(super) fn add_requirements(&mut self, requirements: Vec<Requirement>) {
         for requirement in requirements.into_iter().filter(|_| !self.requirements_are_final) {
             let key = (requirement.found.clone(), requirement.relation, requirement.expected.clone());
             if self.known_requirements.insert(key) {
@@ -237,7 +251,7 @@ impl Builder {
     }
 }
 
-fn check_sizes(ty: &Type) -> Result<()> {
+pub(super) fn check_sizes(ty: &Type) -> Result<()> {
     let dims = ty.dims();
     // Backends need the element count and the strides too.
     let is_tractable = !dims.iter().product::<Dim>().is_intractable() && !dims.iter().any(Dim::is_intractable);

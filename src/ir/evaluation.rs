@@ -1,10 +1,10 @@
 //! What a reference evaluation can see, and the one way to call it.
 
 use super::Operator;
-use crate::error;
 use crate::error::Result;
 use crate::limits::run::checkpoint;
-use crate::tensor::{Bindings, DType, Number, Shape, Tensor, Type, Value};
+use crate::tensor::{Bindings, DType, Dim, Number, Shape, Tensor, Type, Value};
+use crate::{check, error};
 
 /// A reference evaluation can take hours, so the run may end in the middle of it.
 const ELEMENTS_PER_CHECKPOINT: usize = 256;
@@ -37,8 +37,15 @@ impl<'a> Evaluation<'a> {
     pub fn apply(mut self, op: &dyn Operator) -> Result<Vec<Value>> {
         let results = op.evaluate(&mut self)?;
         for (ty, result) in self.output_types.iter().zip(&results) {
-            if let Value::Tensor(tensor) = result {
+            if let Value::Tensor(tensor) = result
+                && !(op.binds().is_empty() && op.regions().is_empty())
+            {
                 self.bindings.bind_shape(op.binds(), ty.dims(), tensor.shape());
+                // These operators declare their results, and one from a compiled file may do so wrongly.
+                let agrees =
+                    |(dim, &size): (&Dim, &usize)| dim.evaluate(self.bindings).is_none_or(|own| own == size as i64);
+                let fits = tensor.shape().len() == ty.dims().len() && ty.dims().iter().zip(tensor.shape()).all(agrees);
+                check!(fits, MismatchingShape, "expected {ty}, found shape {:?}", tensor.shape())?;
             }
         }
         Ok(results)

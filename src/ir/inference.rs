@@ -1,8 +1,9 @@
 //! What a type rule can see and ask for.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
-use super::{Graph, Relation, Requirement, ValueId};
+use super::{Graph, Relation, Requirement, ValueId, View};
 use crate::error::Result;
 use crate::tensor::{DType, Dim, Dims, TensorType, Type};
 use crate::{check, error};
@@ -13,6 +14,8 @@ pub struct Inference<'a> {
     pub(super) inputs: &'a [ValueId],
     pub(super) origin: &'a Arc<str>,
     pub(super) requirements: Vec<Requirement>,
+    /// One more than the position of the last input that the rule has looked at.
+    pub(super) inputs_seen: Cell<usize>,
 }
 
 impl<'a> Inference<'a> {
@@ -21,9 +24,15 @@ impl<'a> Inference<'a> {
     }
 
     pub fn ty(&self, input: usize) -> Result<&'a Type> {
+        self.inputs_seen.update(|seen| seen.max(input + 1));
         let value = self.inputs.get(input);
         let missing = || error!(InvalidModel, "expected at least {} inputs, found {}", input + 1, self.inputs.len());
         Ok(self.graph.ty(*value.ok_or_else(missing)?))
+    }
+
+    /// Whether an input is a constant, or will be one once the deferred weights are there.
+    pub fn is_weight(&self, input: usize) -> bool {
+        self.inputs.get(input).is_some_and(|&value| self.graph.is_weight(value))
     }
 
     pub fn tensor(&self, input: usize) -> Result<&'a TensorType> {
@@ -85,6 +94,38 @@ impl<'a> Inference<'a> {
             .iter()
             .zip(expected)
             .try_for_each(|(found, expected)| self.require(subject, found, Relation::Equal, expected))
+    }
+
+    /// Requires that a value of type `found` can stand where `declared` is expected, except in the sizes to `skip`.
+    pub fn conforms(&mut self, found: &Type, declared: &Type, skip: &dyn Fn(&Dim) -> bool) -> Result<()> {
+        match (found, declared) {
+            (Type::Optional(found), Type::Optional(declared)) => self.conforms(found, declared, skip),
+            (_, Type::Optional(declared)) => self.conforms(found, declared, skip),
+            (Type::Sequence { dtype: a, .. }, Type::Sequence { dtype: b, .. }) if a == b => Ok(()),
+            (Type::Tensor(a), Type::Tensor(b)) if a.dtype == b.dtype && a.rank() == b.rank() => {
+                let mut pairs = a.dims.iter().zip(&b.dims).filter(|(a, b)| !skip(a) && !skip(b));
+                pairs.try_for_each(|(a, b)| self.require("a declared size", a, Relation::Equal, b))
+            }
+            _ => Err(error!(InvalidModel, "expected {declared}, found {found}")),
+        }
+    }
+
+    /// Requires that all the elements of a view lie in this input.
+    pub fn contains(&mut self, input: usize, view: &View) -> Result<()> {
+        let (len, View { offset, dims, strides }) = (self.tensor(input)?.count(), view);
+        check!(dims.len() == strides.len(), InvalidModel, "the sizes {dims:?} have the strides {strides:?}")?;
+        let reaches = || dims.iter().zip(strides).map(|(size, stride)| (size - 1) * stride);
+        let before = -(offset + reaches().map(|reach| reach.at_most(0)).sum::<Dim>());
+        let beyond = offset + reaches().map(|reach| reach.at_least(0)).sum::<Dim>() + 1 - len;
+        // An empty view may lie anywhere.
+        let least_size = dims.iter().fold(Dim::ONE, |least, size| least.at_most(size));
+        for excess in [before, beyond].map(|excess| excess.at_most(&least_size)) {
+            // The kernels check their bounds too, so a view that is too intricate is left to them.
+            if !excess.is_intractable() {
+                self.require("a view's reach past its tensor", &excess, Relation::AtMost, &Dim::ZERO)?;
+            }
+        }
+        Ok(())
     }
 
     /// Requires that `found` stretches to `target` by NumPy's rules.

@@ -29,6 +29,7 @@ mod outline;
 mod partitioned;
 mod pending;
 mod requirement;
+mod restore;
 mod scope;
 mod signature;
 mod text;

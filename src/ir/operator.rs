@@ -24,6 +24,12 @@ pub enum Placement {
 /// An implementation derives `Debug` and `PartialEq`, gives a type rule, and gives either [`Self::evaluate`] or
 /// [`Self::placement`] with [`Self::decompose`].
 pub trait Operator: Any + Debug + Send + Sync + Comparable {
+    /// Checks what the code that makes this operator ensures, and [`Self::infer`] therefore assumes. It is asked
+    /// first, and only of an operator from a compiled file. Between them, the two must look at the last input.
+    fn check_stored(&self, _cx: &mut Inference<'_>) -> Result<()> {
+        Ok(())
+    }
+
     /// Checks the inputs' types and gives those of the outputs.
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>>;
 

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::restore::check_stored_type;
 use super::{Builder, Graph, Requirement};
+use crate::error::Result;
 use crate::tensor::{Symbol, Type};
 
 #[derive(Serialize, Deserialize)]
@@ -27,12 +29,13 @@ impl Outline {
     }
 
     /// A builder that has the graph's inputs, and waits for its nodes.
-    pub fn into_builder(self) -> Builder {
+    pub fn into_builder(self) -> Result<Builder> {
         let Self { inputs, input_symbols, next_symbol, requirements, is_optimized } = self;
         let symbol_count = next_symbol.index() as u32;
         let empty = Graph { input_symbols, symbol_count, requirements, ..Graph::default() };
-        let mut b = Builder::replacing(&if is_optimized { empty.marked_optimized() } else { empty });
+        let mut b = Builder::restoring(&if is_optimized { empty.marked_optimized() } else { empty });
+        inputs.iter().try_for_each(check_stored_type)?;
         inputs.into_iter().for_each(|ty| _ = b.input(ty));
-        b
+        Ok(b)
     }
 }

@@ -17,6 +17,7 @@ use crate::ir::ops::{
     MatMul, PairwiseDots, Pool, Reduce, Reshape, Resize, SeparableConv, Softmax, view_through,
 };
 use crate::ir::{Graph, Node, ValueId, View};
+use crate::limits::run::Allowance;
 use crate::plan::{Place, Plan};
 use crate::tensor::{Bindings, Buffer, Dim, Input, Output, Shape, Tensor, TensorView, TensorViewMut};
 use crate::{pool, simd};
@@ -212,8 +213,10 @@ impl Program {
         let mut shares: SmallVec<[Share<'_>; 2]> = (0..cut.threads).map(share).collect();
         drop(rest);
         let start = trace.is_some().then(Instant::now);
+        let allowance = Allowance::current();
         pool::for_each_chunk(&mut shares, 1, |_, share| {
-            share[0].outcome = pool::alone(|| self.run_share(cut, &mut share[0], inputs, &shapes, bindings));
+            let run = || self.run_share(cut, &mut share[0], inputs, &shapes, bindings);
+            share[0].outcome = pool::alone(|| Allowance::scope(allowance.clone(), run));
         });
 
         if let (Some(trace), Some(start)) = (trace, start) {

@@ -25,6 +25,10 @@ pub struct Attention {
 }
 
 impl Operator for Attention {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        (0..3).try_for_each(|input| cx.contains(input, &self.views[input]))
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let dtype = cx.float(0)?.dtype;
         cx.typed(1, dtype).and(cx.typed(2, dtype))?;

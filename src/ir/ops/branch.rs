@@ -21,6 +21,21 @@ pub struct If {
 }
 
 impl Operator for If {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        let mut next_input = 1;
+        for branch in &self.branches {
+            let locals = LocalSymbols::of(branch);
+            next_input = check_region_inputs(cx, next_input, branch.types(branch.inputs()), &locals)?;
+            let (expected, found) = (self.results.len(), branch.outputs().len());
+            check!(expected == found, InvalidModel, "expected {expected} results from a branch, found {found}")?;
+            for (&output, declared) in branch.outputs().iter().zip(&self.results) {
+                let is_open = |dim: &Dim| locals.appear_in(dim) || is_one_of(dim, &self.symbols);
+                cx.conforms(branch.ty(output), declared, &is_open)?;
+            }
+        }
+        Ok(())
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         cx.unify("the condition's element count", &cx.typed(0, DType::Bool)?.count(), &Dim::ONE)?;
         Ok(self.results.clone())
@@ -66,6 +81,10 @@ pub(super) struct Refuse {
 }
 
 impl Operator for Refuse {
+    fn check_stored(&self, _: &mut Inference<'_>) -> Result<()> {
+        check!(self.kind != ErrorKind::Internal, InvalidModel, "a branch fails with {:?}", self.message)
+    }
+
     fn infer(&self, _: &mut Inference<'_>) -> Result<Vec<Type>> {
         Ok(self.results.clone())
     }
@@ -77,6 +96,23 @@ impl Operator for Refuse {
     fn folds(&self) -> bool {
         false
     }
+}
+
+/// Checks the node's inputs from `first` on against those of a region, and gives the position after them.
+pub(super) fn check_region_inputs(
+    cx: &mut Inference<'_>,
+    first: usize,
+    declared: Vec<&Type>,
+    locals: &LocalSymbols,
+) -> Result<usize> {
+    for (input, declared) in (first..).zip(&declared) {
+        cx.conforms(cx.ty(input)?, declared, &|dim| locals.appear_in(dim))?;
+    }
+    Ok(first + declared.len())
+}
+
+pub(super) fn is_one_of(dim: &Dim, symbols: &[Symbol]) -> bool {
+    dim.as_symbol().is_some_and(|symbol| symbols.contains(&symbol))
 }
 
 /// Reads a boolean tensor of one element.

@@ -1,8 +1,11 @@
 //! Several elementwise operators that run as one pass over memory.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Binary, Cast, Select, Unary};
+use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
 use crate::tensor::{DType, Dim, Type};
@@ -67,6 +70,25 @@ impl Operator for Chain {
             Function::Cast(cast) => cast.name(),
         };
         self.steps.iter().map(name).collect::<Vec<_>>().join("+")
+    }
+
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        let mut dtypes = (0..cx.input_count()).map(|input| Ok(cx.tensor(input)?.dtype)).collect::<Result<Vec<_>>>()?;
+        for step in &self.steps {
+            let operands: Option<Vec<DType>> = step.operands.iter().map(|&at| dtypes.get(at).copied()).collect();
+            let dtype = match (step.function, operands.as_deref()) {
+                (Function::Unary(function), Some(&[x])) => Some(function.result_dtype(x)?),
+                (Function::Binary(function), Some(&[a, b])) => Some(function.result_dtype(a, b)?),
+                (Function::Select, Some(&[_, then, _])) => Some(then),
+                (Function::Cast(cast), Some(&[_])) => Some(cast.to),
+                _ => None,
+            };
+            check!(dtype == Some(step.dtype), InvalidModel, "{step:?} does not fit its operands")?;
+            dtypes.push(step.dtype);
+        }
+        // What the result does not depend on need not broadcast to its shape.
+        let read: HashSet<usize> = self.steps.iter().flat_map(|step| &step.operands).copied().collect();
+        check!(!self.steps.is_empty() && read.len() + 1 == dtypes.len(), InvalidModel, "a chain has a loose end")
     }
 
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {

@@ -51,6 +51,10 @@ impl CouplePairs {
 }
 
 impl Operator for CouplePairs {
+    fn check_stored(&self, _: &mut Inference<'_>) -> Result<()> {
+        check!(self.classes < 1 << 16, InvalidModel, "cannot couple {} classes", self.classes)
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let x = cx.float(0)?;
         check!(
@@ -58,7 +62,7 @@ impl Operator for CouplePairs {
             InvalidModel,
             "expected a matrix and two classes or more, found {x}"
         )?;
-        cx.unify("the number of pairs", &x.dims[1], &self.pairs().count().into())?;
+        cx.unify("the number of pairs", &x.dims[1], &(self.classes * (self.classes - 1) / 2).into())?;
         cx.one(x.dtype, vec![x.dims[0].clone(), self.classes.into()])
     }
 

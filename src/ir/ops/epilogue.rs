@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Binary, Unary};
+use crate::check;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference};
 use crate::tensor::{DType, Dim, Number, Value};
@@ -30,6 +31,10 @@ impl Epilogue {
     }
 
     pub(super) fn infer(&self, cx: &mut Inference<'_>, dtype: DType, dims: &[Dim]) -> Result<()> {
+        if let Some(activation) = self.activation {
+            let fits = dtype.is_float() && activation.result_dtype(dtype)? == dtype;
+            check!(fits, InvalidModel, "{activation:?} is no activation for {dtype}")?;
+        }
         if let Some(bias) = self.bias_input() {
             cx.same_shape("the shape of the bias", &cx.typed(bias, dtype)?.dims, &dims[dims.len() - 1..])?;
         }

@@ -12,7 +12,7 @@ use super::table::Table;
 use super::{Binary, Reduction};
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, Relation};
-use crate::tensor::{DType, Dim, Tensor, Type, Value};
+use crate::tensor::{DType, Dim, Symbol, Tensor, Type, Value};
 use crate::{check, error, pool};
 
 /// How many walks advance together.
@@ -80,10 +80,9 @@ pub struct Forest {
 }
 
 /// Fails unless all children exist and every walk ends.
-fn check_structure(forks: &[Fork], leaves: usize, roots: &[Child]) -> Result<()> {
+fn check_structure(forks: &[[Child; 2]], leaves: usize, roots: &[Child]) -> Result<()> {
     let mut parents = vec![0usize; forks.len()];
-    for (position, &child) in roots.iter().chain(forks.iter().flat_map(|fork| [&fork.passed, &fork.failed])).enumerate()
-    {
+    for (position, &child) in roots.iter().chain(forks.as_flattened()).enumerate() {
         match child {
             Child::Leaf(leaf) if leaf < leaves => {}
             Child::Fork(fork) if fork < forks.len() => parents[fork] += usize::from(position >= roots.len()),
@@ -92,7 +91,7 @@ fn check_structure(forks: &[Fork], leaves: usize, roots: &[Child]) -> Result<()>
     }
     let mut ready: Vec<usize> = (0..forks.len()).filter(|&fork| parents[fork] == 0).collect();
     while let Some(fork) = ready.pop() {
-        for child in [forks[fork].passed, forks[fork].failed] {
+        for child in forks[fork] {
             if let Child::Fork(child) = child {
                 parents[child] -= 1;
                 ready.extend((parents[child] == 0).then_some(child));
@@ -184,7 +183,7 @@ impl Forest {
         targets: usize,
         reduction: Reduction,
     ) -> Result<Self> {
-        check_structure(forks, leaves.len(), roots)?;
+        check_structure(&forks.iter().map(|fork| [fork.passed, fork.failed]).collect::<Vec<_>>(), leaves.len(), roots)?;
         let mut compiler = Compiler::default();
         for (index, votes) in (0..).zip(leaves) {
             let stray = votes.iter().map(|vote| vote.0).find(|&target| target >= targets);
@@ -277,6 +276,21 @@ impl Forest {
 }
 
 impl Operator for Forest {
+    fn check_stored(&self, _: &mut Inference<'_>) -> Result<()> {
+        let Trees { nodes, roots, columns, vote_starts, votes } = &*self.trees;
+        let leaves = vote_starts.len().wrapping_sub(1);
+        let is_leaf = |(node, at): (&Node, u32)| node.next == [at; 2] && node.column == 0;
+        let is_whole = nodes.get(..leaves).is_some_and(|leaves| leaves.iter().zip(0..).all(is_leaf))
+            && nodes[leaves..].iter().all(|node| (node.column as usize) < columns.len())
+            && columns.iter().all(|&(feature, _)| feature < Symbol::MAX_SIZE as usize)
+            && (vote_starts.is_sorted() && vote_starts[leaves] <= votes.len())
+            && votes.iter().all(|&(target, _)| target < self.targets);
+        check!(is_whole, InvalidModel, "a tree refers to what does not exist")?;
+        let child = |at: u32| (at as usize).checked_sub(leaves).map_or(Child::Leaf(at as usize), Child::Fork);
+        let forks: Vec<_> = nodes[leaves..].iter().map(|node| node.next.map(child)).collect();
+        check_structure(&forks, leaves, &roots.iter().copied().map(child).collect::<Vec<_>>())
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         const MAX_TARGETS: usize = 1 << 20;
         let x = cx.float(0)?;

@@ -3,6 +3,7 @@
 use half::f16;
 use serde::{Deserialize, Serialize};
 
+use crate::check;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
 use crate::tensor::{DType, Dim, Tensor, Type, Value};
@@ -118,6 +119,10 @@ impl DecodeBlocks {
 }
 
 impl Operator for DecodeBlocks {
+    fn check_stored(&self, _: &mut Inference<'_>) -> Result<()> {
+        check!(self.format < FORMATS.len(), InvalidModel, "there is no format {}", self.format)
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let (len, format) = (cx.typed(0, DType::U8)?.count(), &FORMATS[self.format]);
         cx.unify("the bytes after the last whole block", &len.modulo(format.bytes), &Dim::ZERO)?;

@@ -4,9 +4,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Binary, Conv, Epilogue, Granularity, MatMul, SubtractZeroPoint, Unary, Window};
+use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
-use crate::tensor::{DType, Dim, Type};
+use crate::tensor::{DType, Dim, TensorType, Type};
 
 /// The float32 numbers that one byte stands for. The scale is positive, and it and its reciprocal are normal.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,6 +69,18 @@ pub struct Finish {
 }
 
 impl Finish {
+    /// Checks the inputs from `first` on, for a result with this many channels.
+    fn check_stored(&self, cx: &mut Inference<'_>, first: usize, channels: &Dim) -> Result<()> {
+        for (input, step) in (first..).zip(self.steps.iter().filter(|step| step.has_input())) {
+            let found =
+                cx.typed(input, if let FinishStep::AddStored(grid) = step { grid.dtype() } else { DType::F32 })?;
+            if matches!(step, FinishStep::Scale | FinishStep::Shift) {
+                cx.unify("the length of a step's input", &found.count(), channels)?;
+            }
+        }
+        Ok(())
+    }
+
     fn dtype(&self) -> DType {
         self.stored.map_or(DType::F32, ByteGrid::dtype)
     }
@@ -121,6 +134,17 @@ impl IntegerProduct {
 impl Operator for IntegerProduct {
     fn name(&self) -> String {
         if matches!(self.form, ProductForm::Conv { .. }) { "IntegerConv" } else { "IntegerMatMul" }.to_owned()
+    }
+
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        let (x, weights) = (cx.integer(0)?, cx.integer(Self::WEIGHTS)?);
+        let is_bytes = |operand: &TensorType| operand.dtype.bits() == 8 && operand.rank() >= 2;
+        let has_kernel = !matches!(&self.form, ProductForm::Conv { window, .. } if window.rank() > 3);
+        check!(is_bytes(x) && is_bytes(weights) && has_kernel, InvalidModel, "cannot multiply {x} and {weights}")?;
+        let (zero_points, channels) = (cx.tensor(Self::WEIGHT_ZERO_POINTS)?, cx.tensor(Self::OFFSETS)?.count());
+        cx.same_shape("the shape of the weights' zero points", &zero_points.dims, std::slice::from_ref(&channels))?;
+        cx.unify("the data's count of zero points", &cx.tensor(Self::DATA_ZERO_POINT)?.count(), &Dim::ONE)?;
+        self.finish.iter().try_for_each(|finish| finish.check_stored(cx, Self::FIRST_STEP_INPUT, &channels))
     }
 
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
@@ -183,6 +207,10 @@ pub struct Requantize {
 }
 
 impl Operator for Requantize {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        self.finish.check_stored(cx, 1, cx.tensor(0)?.dims.last().unwrap_or(&Dim::ONE))
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         cx.one(self.finish.dtype(), cx.typed(0, self.from.dtype())?.dims.clone())
     }

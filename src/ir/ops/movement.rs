@@ -106,6 +106,11 @@ fn copy_view(op: &dyn Operator, cx: &Evaluation<'_>) -> Result<Vec<Value>> {
 macro_rules! view_operator {
     ($name:ident, |$op:ident, $cx:ident, $x:ident| $dims:block) => {
         impl Operator for $name {
+            fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+                self.infer(cx)?;
+                view_through(self, View::dense(&cx.tensor(0)?.dims)).map_or(Ok(()), |view| cx.contains(0, &view))
+            }
+
             fn infer(&self, $cx: &mut Inference<'_>) -> Result<Vec<Type>> {
                 let ($op, $x) = (self, $cx.tensor(0)?);
                 let dims = $dims;

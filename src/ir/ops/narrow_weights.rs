@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Granularity, MatMul};
+use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
 use crate::tensor::{DType, Dim, Type};
@@ -16,6 +17,12 @@ pub struct BlockMatMul {
 }
 
 impl Operator for BlockMatMul {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        let (x, codes) = (cx.tensor(0)?, cx.integer(1)?);
+        check!(x.rank() >= 2 && codes.rank() == 2, InvalidModel, "expected matrices, found {x} and {codes}")?;
+        cx.typed(3, codes.dtype).map(drop)
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let x = cx.typed(0, DType::F32)?;
         let columns = cx.axis(cx.integer(1)?, usize::from(!self.transpose_b))?;
@@ -42,6 +49,10 @@ impl Operator for BlockMatMul {
 pub struct RoundedMatMul(pub MatMul);
 
 impl Operator for RoundedMatMul {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        cx.typed(0, DType::F32).map(drop)
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         self.0.infer(cx)
     }

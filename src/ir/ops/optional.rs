@@ -14,6 +14,10 @@ pub struct MakeOptional {
 }
 
 impl Operator for MakeOptional {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        if cx.input_count() == 0 { Ok(()) } else { cx.conforms(cx.ty(0)?, &self.content, &|_| false) }
+    }
+
     fn infer(&self, _: &mut Inference<'_>) -> Result<Vec<Type>> {
         match &self.content {
             Type::Optional(_) => Err(error!(InvalidModel, "an optional cannot hold {}", self.content)),
@@ -35,6 +39,10 @@ impl Operator for MakeOptional {
 pub struct HasContent;
 
 impl Operator for HasContent {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        cx.ty(0).map(drop)
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         cx.one(DType::Bool, Vec::new())
     }

@@ -17,6 +17,10 @@ pub struct Packing {
 }
 
 impl Packing {
+    fn check_stored(self) -> Result<()> {
+        check!(Self::new(self.radix as usize, self.group)? == self, InvalidModel, "{self:?} has the wrong width")
+    }
+
     pub fn new(radix: usize, group: usize) -> Result<Self> {
         let span = u32::try_from(group).ok().and_then(|group| i64::try_from(radix).ok()?.checked_pow(group));
         let span = span.filter(|_| (2..=256).contains(&radix) && group > 0);
@@ -91,6 +95,10 @@ pub struct PackCodes {
 }
 
 impl Operator for PackCodes {
+    fn check_stored(&self, _: &mut Inference<'_>) -> Result<()> {
+        self.packing.check_stored()
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let x = cx.typed(0, DType::U8)?;
         let words = self.packing.words(cx.axis(x, x.rank().saturating_sub(1))?, self.word)?;
@@ -112,6 +120,10 @@ pub struct UnpackCodes {
 }
 
 impl Operator for UnpackCodes {
+    fn check_stored(&self, _: &mut Inference<'_>) -> Result<()> {
+        self.packing.check_stored()
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let x = cx.tensor(0)?;
         let holds = matches!(self.to, DType::U8 | DType::U4 | DType::U2) && self.packing.radix <= 1 << self.to.bits();

@@ -28,6 +28,11 @@ pub struct BagMembers {
 }
 
 impl Operator for BagMembers {
+    fn check_stored(&self, _: &mut Inference<'_>) -> Result<()> {
+        let fits = self.counted.is_none_or(|symbol| self.count == symbol.into());
+        check!(fits, InvalidModel, "the count {} is not the one that is found", self.count)
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let lengths = cx.integer(0)?;
         check!(lengths.rank() == 1, InvalidModel, "expected a list of lengths, found {lengths}")?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::branch::{covering, is_deterministic, is_true};
+use super::branch::{check_region_inputs, covering, is_deterministic, is_one_of, is_true};
 use super::sequence::join_tensors;
 use super::{If, SequenceInsert};
 use crate::error::{Context, Result};
@@ -31,6 +31,29 @@ pub struct Loop {
 }
 
 impl Operator for Loop {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        let (body, locals) = (&self.body[0], LocalSymbols::of(&self.body[0]));
+        let (inputs, outputs) = (body.types(body.inputs()), body.types(body.outputs()));
+        let fits = self.carried < inputs.len().min(outputs.len())
+            && outputs.len() == 1 + self.results.len()
+            && *inputs[0] == TensorType { dtype: DType::I64, dims: Vec::new() }.into()
+            && outputs[0].tensor()?.dtype == DType::Bool;
+        check!(fits, InvalidModel, "a body from {inputs:?} to {outputs:?} does not fit its loop")?;
+        check_region_inputs(cx, 2, inputs[1..].to_vec(), &locals)?;
+        let is_open = |dim: &Dim| locals.appear_in(dim) || is_one_of(dim, &self.symbols);
+        for (at, (&found, declared)) in outputs[1..].iter().zip(&self.results).enumerate() {
+            if at < self.carried {
+                cx.conforms(found, inputs[1 + at], &is_open)?;
+                cx.conforms(inputs[1 + at], declared, &is_open)?;
+            } else {
+                let mut stack = found.tensor()?.clone();
+                stack.dims.insert(0, cx.axis(declared.tensor()?, 0)?.clone());
+                cx.conforms(&stack.into(), declared, &is_open)?;
+            }
+        }
+        Ok(())
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         cx.unify("the trip count's element count", &cx.typed(0, DType::I64)?.count(), &Dim::ONE)?;
         cx.unify("the condition's element count", &cx.typed(1, DType::Bool)?.count(), &Dim::ONE)?;

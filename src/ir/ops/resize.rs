@@ -165,6 +165,11 @@ impl Resize {
 }
 
 impl Operator for Resize {
+    fn check_stored(&self, _: &mut Inference<'_>) -> Result<()> {
+        let is_repeated = |at: usize| self.axes[..at].iter().any(|earlier| earlier.axis == self.axes[at].axis);
+        check!(!(0..self.axes.len()).any(is_repeated), InvalidModel, "an axis is resized twice")
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let x = if matches!(self.filter, Filter::Nearest(_)) { cx.tensor(0)? } else { cx.numeric(0)? };
         let mut dims = x.dims.clone();

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Conv;
+use super::{Conv, Window};
+use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, ValueId};
 use crate::tensor::{Dim, Type};
@@ -36,6 +37,21 @@ fn parameter_count(conv: &Conv) -> usize {
 }
 
 impl Operator for SeparableConv {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        let is_pointwise = |conv: &Conv| conv.groups == 1 && conv.window == Window::plain(&[1, 1]);
+        let mut is_block = self.depthwise.window.rank() == 2
+            && self.expand.iter().chain(&self.project).all(is_pointwise)
+            && self.expand.iter().chain([&self.depthwise]).all(|conv| !conv.epilogue.residual);
+        for (conv, weights) in self.stages().into_iter().flatten() {
+            cx.ty(weights + parameter_count(conv) - 1)?;
+            let (dims, is_depthwise) = (&cx.tensor(weights)?.dims, std::ptr::eq(conv, &self.depthwise));
+            is_block &= (weights..=weights + usize::from(conv.epilogue.bias)).all(|input| cx.is_weight(input))
+                && (dims.len() == 4 && !dims.contains(&Dim::ZERO))
+                && (!is_depthwise || dims[..2] == [conv.groups.into(), Dim::ONE]);
+        }
+        check!(is_block, InvalidModel, "these convolutions cannot be fused")
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let (x, window) = (cx.float(0)?, &self.depthwise.window);
         let mut dims = x.dims.clone();

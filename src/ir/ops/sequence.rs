@@ -104,6 +104,10 @@ pub struct SequenceAt {
 }
 
 impl Operator for SequenceAt {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        sequence_type(cx.ty(0)?).map(drop)
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         check_position(cx, 1)?;
         cx.one(cx.ty(0)?.dtype(), self.sizes.iter().map(|&size| size.into()).collect())
@@ -143,6 +147,11 @@ pub struct SequenceConcat {
 }
 
 impl Operator for SequenceConcat {
+    fn check_stored(&self, cx: &mut Inference<'_>) -> Result<()> {
+        check!(self.axis < self.sizes.len(), InvalidModel, "the result has no axis {}", self.axis)?;
+        sequence_type(cx.ty(0)?).map(drop)
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         cx.one(cx.ty(0)?.dtype(), self.sizes.iter().map(|&size| size.into()).collect())
     }
@@ -150,6 +159,8 @@ impl Operator for SequenceConcat {
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
         let part = |tensor: &Tensor| {
             let mut shape = Shape::from(tensor.shape());
+            let fits = shape.len() + usize::from(self.new_axis) == self.sizes.len();
+            check!(fits, MismatchingShape, "a tensor of shape {shape:?} has the wrong rank for its sequence")?;
             shape.insert_many(self.axis, self.new_axis.then_some(1));
             tensor.reshaped(&shape)
         };
@@ -237,7 +248,7 @@ impl Operator for SequenceSplit {
             let mut shape = Shape::from(x.shape());
             shape[self.axis] = len;
             if self.drops_axis {
-                shape.remove(self.axis);
+                check!(shape.remove(self.axis) == 1, InvalidData, "a piece of length {len} cannot lose its axis")?;
             }
             let locate = &mut |index| Ok((0, (index / (len * inner) * size + start) * inner + index % (len * inner)));
             pieces.push(Tensor::assemble(x.dtype(), &shape, &[x], locate)?);

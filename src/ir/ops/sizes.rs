@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Binary;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Node, Operator, ValueId, ravel, unravel};
-use crate::tensor::{Bindings, DType, Dim, Dims, Number, Shape, Symbol, Tensor, Type, Value};
+use crate::tensor::{Bindings, DType, Dim, Dims, Number, Shape, Symbol, Tensor, Type, Value, element_count};
 use crate::{check, error};
 
 /// The longest list whose elements may become symbols.
@@ -51,6 +51,11 @@ impl Sizes {
 }
 
 impl Operator for Sizes {
+    fn check_stored(&self, _: &mut Inference<'_>) -> Result<()> {
+        let fits = Self::holds(self.dtype) && element_count(&self.shape)? == self.values.len();
+        check!(fits, InvalidModel, "{:?} is no {} tensor of shape {:?}", self.values, self.dtype, self.shape)
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         cx.one(self.dtype, self.shape.iter().map(|&size| size.into()).collect())
     }

@@ -103,6 +103,12 @@ impl CountNgrams {
 }
 
 impl Operator for CountNgrams {
+    fn check_stored(&self, _: &mut Inference<'_>) -> Result<()> {
+        let fits = self.lengths.iter().all(|length| (1..1 << 16).contains(length))
+            && self.columns.values().all(|&column| column < self.width);
+        check!(fits, InvalidModel, "an n-gram has no length or no column")
+    }
+
     fn infer(&self, cx: &mut Inference<'_>) -> Result<Vec<Type>> {
         let x = cx.typed(0, DType::I64)?;
         check!(x.rank() > 0, InvalidModel, "expected a list of tokens, found {x}")?;

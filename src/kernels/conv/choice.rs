@@ -40,7 +40,9 @@ impl Choice {
                 "narrow" => return Ok(Slabs::of(filters).map_or(Self::Direct, Self::Narrow)),
                 "tapwise" if filters.groups == 1 => return Ok(Self::Tapwise),
                 "winograd" => {
-                    return Ok(winograd::Plan::cheapest(filters, expected).map_or(Self::Direct, |p| Self::Winograd(p.1)));
+                    return Ok(
+                        winograd::Plan::cheapest(filters, expected).map_or(Self::Direct, |p| Self::Winograd(p.1))
+                    );
                 }
                 _ => {}
             } // TEMP

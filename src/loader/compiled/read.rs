@@ -1,17 +1,20 @@
-//! Reads a compiled model. Every node goes through the builder again, which checks its types.
+//! Reads a compiled model. Every node goes through the builder again, which checks it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
 use super::{CHECKSUM_KEY, CompiledModel, DOMAIN, INTERFACE, Interface, VERSION, VERSION_KEY, checksum, map_keys_name};
 use crate::error::{Context, Error, Result};
-use crate::ir::{Graph, NodeOptions, Operator, Outline, Part, Partitioned, Place, Region, ValueId, Wire, ops};
+use crate::ir::{
+    Graph, NodeOptions, Operator, Outline, Part, Partitioned, Place, Port, Region, Signature, ValueId, Wire, ops,
+};
 use crate::loader::onnx::external::ExternalData;
 use crate::loader::onnx::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto};
 use crate::loader::onnx::{hints, tensors};
-use crate::loader::{AssignedPartition, LoadOptions};
+use crate::loader::{AssignedPartition, LoadOptions, WeightInfo};
+use crate::tensor::{Symbol, Type};
 use crate::{check, error};
 
 pub fn read(model: ModelProto, options: &LoadOptions) -> Result<CompiledModel> {
@@ -55,30 +58,75 @@ pub fn read(model: ModelProto, options: &LoadOptions) -> Result<CompiledModel> {
         return Err(damaged("its counts of partitions differ"));
     }
 
-    let mut parts: Vec<Part> = Vec::new();
-    let exists = |wire: &Wire, parts: &[Part]| match *wire {
-        Wire::Input(position) => position < signature.inputs.len(),
-        Wire::Result { part, output } => parts.get(part).is_some_and(|part| output < part.graph.outputs().len()),
-    };
+    let (mut parts, mut symbols) = (Vec::<Part>::new(), input_symbols(&signature)?);
     for ((place, body), (inputs, waits_for, weight_bytes)) in places.into_iter().zip(bodies).zip(wiring) {
         let AssignedPartition { name, kind, devices, .. } = place;
-        let graph = read_graph(body, &external).within(|| format!("partition {name:?}"))?;
-        let is_wired = inputs.len() == graph.inputs().len()
-            && inputs.iter().all(|wire| exists(wire, &parts))
-            && waits_for.iter().all(|&earlier| earlier < parts.len());
+        let is_awaited = |wire: &&Wire| !matches!(wire, Wire::Result { part, .. } if !waits_for.contains(part));
+        let types: Vec<_> =
+            inputs.iter().filter(is_awaited).filter_map(|wire| type_of(wire, &signature, &parts)).collect();
+        let is_wired = types.len() == inputs.len() && waits_for.iter().all(|&earlier| earlier < parts.len());
         let kind = kind.filter(|_| is_wired && !devices.is_empty());
         let kind = kind.ok_or_else(|| damaged(format!("partition {name:?} lacks a device or an input")))?;
+        let graph = read_graph(body, Some(&types), &external)
+            .and_then(|graph| {
+                graph.check_symbols(&mut symbols).and(check_placeholders(&graph, &weights)).map(|()| graph)
+            })
+            .within(|| format!("partition {name:?}"))?;
         parts.push(Part { place: Place { name, kind, devices }, graph, inputs, waits_for, weight_bytes });
     }
-    if outputs.len() != signature.outputs.len() || !outputs.iter().all(|wire| exists(wire, &parts)) {
+    let is_delivered = |(wire, port): (&Wire, &Port)| {
+        type_of(wire, &signature, &parts).is_some_and(|ty| ty.dtype() == port.ty.dtype())
+    };
+    if outputs.len() != signature.outputs.len() || !outputs.iter().zip(&signature.outputs).all(is_delivered) {
         return Err(damaged("an output comes from no partition"));
     }
     Ok(CompiledModel { signature, partitioned: Partitioned { parts, outputs, requirements }, weights })
 }
 
-/// Decoding has bounded the depth of regions.
-fn read_graph(proto: &GraphProto, external: &ExternalData) -> Result<Graph> {
-    let mut b = record::<Outline>(proto.initializer.first())?.into_builder();
+fn type_of<'a>(wire: &Wire, signature: &'a Signature, parts: &'a [Part]) -> Option<&'a Type> {
+    match *wire {
+        Wire::Input(position) => Some(&signature.inputs.get(position)?.ty),
+        Wire::Result { part, output } => {
+            let graph = &parts.get(part)?.graph;
+            Some(graph.ty(*graph.outputs().get(output)?))
+        }
+    }
+}
+
+/// The symbols that a run's inputs bind. A run checks any other size only if it follows from earlier ones.
+fn input_symbols(signature: &Signature) -> Result<HashSet<Symbol>> {
+    let mut bound = HashSet::new();
+    for port in &signature.inputs {
+        let mut is_checked = port.has_rank;
+        for dim in port.ty.dims() {
+            bound.extend(dim.as_symbol());
+            dim.for_each_symbol(&mut |symbol| is_checked &= bound.contains(&symbol));
+        }
+        if !is_checked {
+            return Err(damaged(format!("no run could check the shape of input {:?}", port.name)));
+        }
+    }
+    Ok(bound)
+}
+
+/// A weight that arrives is checked against `weights`, and then takes its placeholder's place.
+fn check_placeholders(graph: &Graph, weights: &[WeightInfo]) -> Result<()> {
+    let types: HashMap<_, _> = weights.iter().map(|own| (&own.name, (own.dtype, &own.shape))).collect();
+    match graph.placeholders().find(|(_, own)| types.get(&own.name) != Some(&(own.dtype, &own.shape))) {
+        Some((_, odd)) => Err(damaged(format!("it lists no weight {:?} of type {}", odd.name, odd.ty()))),
+        None => Ok(()),
+    }
+}
+
+/// `given` has the types that a partition receives; those of a region are for its operator to check. Decoding has
+/// bounded the depth of regions.
+fn read_graph(proto: &GraphProto, given: Option<&[&Type]>, external: &ExternalData) -> Result<Graph> {
+    let mut b = record::<Outline>(proto.initializer.first())?.into_builder()?;
+    if let Some(given) = given {
+        let inputs = b.inputs().to_vec();
+        check!(given.len() == inputs.len(), InvalidModel, "expected {} inputs, found {}", inputs.len(), given.len())?;
+        b.infer(&inputs, |cx| (0..given.len()).try_for_each(|at| cx.conforms(given[at], cx.ty(at)?, &|_| false)))?;
+    }
     let mut values: HashMap<&str, ValueId> =
         proto.input.iter().map(|input| input.name()).zip(b.inputs().to_vec()).collect();
     for constant in &proto.initializer[1..] {
@@ -91,7 +139,8 @@ fn read_graph(proto: &GraphProto, external: &ExternalData) -> Result<Graph> {
     for node in &proto.node {
         b.set_origin(node.name());
         let inputs = node.input.iter().map(|name| find(&values, name)).collect::<Result<Vec<_>>>()?;
-        let outputs = read_operator(node, external).and_then(|op| b.add_node(op, &inputs)).within(|| node.name())?;
+        let outputs =
+            read_operator(node, external).and_then(|op| b.restore_node(op, &inputs)).within(|| node.name())?;
         values.extend(node.output.iter().map(String::as_str).zip(outputs));
         let options = hints::node_options(node)?;
         if !options.is_empty() {
@@ -112,8 +161,12 @@ fn read_operator(node: &NodeProto, external: &ExternalData) -> Result<Arc<dyn Op
         )
     };
     let op = ops::decode(node.op_type(), bytes("fields")).ok_or_else(changed)?;
-    if let Some(regions) = attribute(node, "regions") {
-        let regions = regions.graphs.iter().map(|region| read_graph(region, external).map(Region::from));
+    let regions = attribute(node, "regions").map_or(&[][..], |regions| &regions.graphs);
+    if regions.len() != op.regions().len() {
+        return Err(damaged(format!("{} has {} regions", node.op_type(), regions.len())));
+    }
+    if !regions.is_empty() {
+        let regions = regions.iter().map(|region| read_graph(region, None, external).map(Region::from));
         return op.with_regions(regions.collect::<Result<_>>()?);
     }
     // The text of a random operator shows the state of its generator.
