@@ -17,6 +17,9 @@ IMAGE =
 unexport MODEL IMAGE
 SOAK_SECONDS ?= 600
 unexport SOAK_SECONDS
+# One of fuzz/fuzz_targets.
+FUZZ_TARGET = onnx
+FUZZ_SECONDS = 1200
 VALGRIND := valgrind -q --error-exitcode=1 --fair-sched=yes --leak-check=full --show-leak-kinds=definite \
 	--errors-for-leak-kinds=definite
 # Where `make install` puts things. DESTDIR goes in front of both, for packagers.
@@ -40,7 +43,7 @@ bin = $(or $(OWN_ENV),build/venv-$(1))/bin
 caffe2_environment := $(if $(CAFFE2_ENV),,build/venv-caffe2/installed)
 caffe2 := LD_LIBRARY_PATH=$(OUT) OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(or $(CAFFE2_ENV),build/venv-caffe2)/bin/python
 
-.PHONY: test-caffe2 bench-caffe2
+.PHONY: test-caffe2 bench-caffe2 test-loom fuzz fuzz-seeds
 .PHONY: demo build python test test-rust test-races test-c test-valgrind test-python soak conformance bench gpu-bundle lint
 .PHONY: install test-installs test-ecosystem test-slow bench-pytorch bench-ray
 # The steps already use every core, and they share one target directory.
@@ -67,13 +70,17 @@ python:
 	@ln -sf $(abspath $(wildcard python/glow_onnxifi/*.py* python/glow_onnxifi/[a-z]*/)) $(PACKAGE)
 	@ln -sf $(OUT)/libglow_onnxifi_native.so $(PACKAGE)/_native.abi3.so
 
-test: test-rust test-races test-c test-valgrind test-python test-caffe2
+test: test-rust test-loom test-races test-c test-valgrind test-python test-caffe2
 
 # Always in the dev profile, where debug assertions and overflow checks are on.
 # The library finds NVRTC's wheel in the test environment, and compiles the CUDA kernels with it.
 test-rust: $(call environment,test)
 	VIRTUAL_ENV=$(abspath $(call bin,test)/..) cargo test
 	cargo run --quiet --example extensions -- -m c-examples/digits/digits.onnx c-examples/digits | grep "7.pgm is class 7"
+
+# The pool's protocol and the events under a model checker. LOOM_MAX_PREEMPTIONS=3 searches deeper.
+test-loom:
+	cargo test -p glow-onnxifi-loom
 
 # The GPU kernels on a simulated device, which finds races and stray accesses.
 test-races:
@@ -93,6 +100,23 @@ soak: python
 	$(MAKE) -C ffi-tests LIBDIR=$(OUT) $(OUT)/ffi-tests/contract
 	SOAK_SECONDS=$(SOAK_SECONDS) $(OUT)/ffi-tests/contract soak_with_many_clients_keeps_memory_and_threads_flat
 	SOAK_SHAPES=1000000 $(OUT)/ffi-tests/contract soak_with_ever_new_shapes_keeps_memory_flat
+
+# Needs a nightly toolchain and cargo-fuzz. The build has AddressSanitizer and overflow checks, and is quick to repeat.
+fuzz: fuzz/Cargo.lock
+	CARGO_PROFILE_DEV_OPT_LEVEL=1 CARGO_PROFILE_DEV_BUILD_OVERRIDE_OPT_LEVEL=0 cargo +nightly fuzz run --dev \
+		$(FUZZ_TARGET) -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 -max_len=8192 $(ARGS)
+
+SEED_TESTS = operators contrib control_flow quantized_operators recurrent text_and_signals classical_models \
+	sparse_operators values
+fuzz-seeds: export PYTHONPATH := $(PYTHONPATH):fuzz:tests/caffe2
+fuzz-seeds: python $(call environment,test) $(caffe2_environment)
+	$(call bin,test)/python -m pytest -p seeds $(SEED_TESTS:%=tests/python/test_%.py)
+	$(caffe2) fuzz/caffe2_seeds.py
+	$(call bin,test)/python fuzz/derived_seeds.py
+
+# The fuzzers are a workspace of their own, on the same versions.
+fuzz/Cargo.lock: Cargo.lock
+	cp $< $@
 
 test-python: python $(call environment,test)
 	$(call bin,test)/python -m pytest $(ARGS)
@@ -133,10 +157,12 @@ gpu-bundle: python
 	$(MAKE) -C ffi-tests LIBDIR=$(OUT) $(OUT)/ffi-tests/contract
 	tests/gpu/bundle.sh $(OUT) build/gpu-bundle
 
-lint: $(call environment,lint)
+lint: $(call environment,lint) fuzz/Cargo.lock
 	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets -- -D warnings
 	cargo clippy --no-default-features -- -D warnings
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir $(dir $(OUT)) --no-default-features -- -D warnings
 	$(call bin,lint)/ruff format --check
 	$(call bin,lint)/ruff check
 	PYTHONPATH= $(call bin,lint)/mypy

@@ -3,9 +3,11 @@
 mod caffe2;
 #[cfg(feature = "cli")]
 mod executor;
+mod forged;
 mod generated;
 mod gpu;
 mod layers;
+mod limits;
 mod optimizer;
 mod partitions;
 mod precision;

@@ -1,4 +1,4 @@
-//! Makes an edited file look undamaged, as a forger would, so that fuzzers and tests reach the checks behind that.
+//! Makes an edited file look undamaged, as a forger would, so that a fuzzer reaches the checks behind that.
 
 use bytes::Bytes;
 use prost::Message;
