@@ -131,7 +131,7 @@ type PlaneFunction = unsafe fn(Level, *const u8, *mut u8, Axis<2>, Axis<2>);
 
 fn plane_function(element_size: usize) -> PlaneFunction {
     match element_size {
-        1 => copy_plane::<u8>,
+        1 => copy_plane_of_bytes,
         2 => copy_plane::<u16>,
         4 => copy_plane_of_words,
         8 => copy_plane::<u64>,
@@ -171,6 +171,19 @@ unsafe fn copy_plane<T: Copy>(_: Level, from: *const u8, to: *mut u8, mut rows: 
     }
 }
 
+/// [`copy_plane`] for bytes, which are most often transposed as the three planes of a picture.
+unsafe fn copy_plane_of_bytes(level: Level, from: *const u8, to: *mut u8, rows: Axis<2>, columns: Axis<2>) {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        match (rows.strides, columns.len, columns.strides) {
+            ([1, 3], 3, [stride, 1]) if stride > 0 => {
+                simd::dispatch!(level, |_isa| interleave::<_, 3>(from, stride as usize, to, rows.len));
+            }
+            _ => copy_plane::<u8>(level, from, to, rows, columns),
+        }
+    }
+}
+
 /// [`copy_plane`] for four-byte elements, which can be transposed in vector registers.
 unsafe fn copy_plane_of_words(level: Level, from: *const u8, to: *mut u8, rows: Axis<2>, columns: Axis<2>) {
     // SAFETY: by the caller's promise.
@@ -199,8 +212,8 @@ pub unsafe fn transpose(
     // SAFETY: by the caller's promise.
     simd::dispatch!(level, |isa| unsafe {
         match (rows, columns) {
-            (2, _) if to_stride == 2 => interleave::<2>(from, from_stride, to, columns),
-            (3, _) if to_stride == 3 => interleave::<3>(from, from_stride, to, columns),
+            (2, _) if to_stride == 2 => interleave::<_, 2>(from, from_stride, to, columns),
+            (3, _) if to_stride == 3 => interleave::<_, 3>(from, from_stride, to, columns),
             (_, 2) if from_stride == 2 => separate::<2>(from, to, to_stride, rows),
             (_, 3) if from_stride == 3 => separate::<3>(from, to, to_stride, rows),
             _ => transpose_squares(isa, from, from_stride, to, to_stride, rows, columns),
@@ -210,7 +223,7 @@ pub unsafe fn transpose(
 
 /// Turns `N` planes into pixels of `N` channels; the compiler finds the shuffles.
 #[inline(always)]
-unsafe fn interleave<const N: usize>(from: *const f32, from_stride: usize, to: *mut f32, len: usize) {
+unsafe fn interleave<T, const N: usize>(from: *const T, from_stride: usize, to: *mut T, len: usize) {
     for at in 0..len {
         for plane in 0..N {
             // SAFETY: as for `transpose`.

@@ -77,9 +77,6 @@ impl Shares {
         let work = bindings.size(&self.work).ok().filter(|&work| work >= 2 * GRAIN)?;
         let (threads, cache) = (pool::threads().min(work / GRAIN), simd::caches().l2);
         let uses = work / self.weights.max(1) / threads;
-        if let Ok(forced) = std::env::var("PASSES") { // TEMP
-            return forced.parse().ok().filter(|&p| p > 0).map(|passes: usize| Cut { samples, threads, passes: passes.min(samples / threads) }); // TEMP
-        } // TEMP
         let is_even = samples.next_multiple_of(threads) <= samples + samples / 8;
         let stay_cached = self.weights * size_of::<f32>() <= cache / 2;
         let to_fit = (bindings.size(&self.step_bytes).ok()? / threads).div_ceil(cache / 2);

@@ -35,7 +35,7 @@ pub struct Engine {
     /// The size of a whole tile.
     pub(super) rows: usize,
     pub(super) vectors: usize,
-    pub(super) sum: unsafe fn(&Tile<'_>),
+    pub(super) sum: unsafe fn(&Tiles<'_>),
 }
 
 impl Engine {
@@ -68,6 +68,27 @@ impl Engine {
         ![PortableBytes::ENGINE.name, PortableWords::ENGINE.name].contains(&self.name)
     }
 
+    /// Sums any number of rows, in tiles of even heights since one of a row or two runs far below the peak. Afterwards
+    /// `tiles` goes on fetching where these have stopped.
+    ///
+    /// # Safety
+    /// `tiles` must be valid for `rows`, with weights that were packed for this engine, and room for the sums.
+    #[inline]
+    pub(super) unsafe fn sum_rows<'a>(&self, tiles: &mut Tiles<'a>, rows: &'a [usize], sums: *mut i32) {
+        let count = rows.len().div_ceil(self.rows).max(1);
+        let (short, taller) = (rows.len() / count, rows.len() % count);
+        let (first, rest) = rows.split_at(taller * (short + 1));
+        for (rows, height, count, done) in [(first, short + 1, taller, 0), (rest, short, count - taller, first.len())] {
+            if !rows.is_empty() {
+                (tiles.rows, tiles.height, tiles.sums) = (rows, height, sums.wrapping_add(done * TILE_COLUMNS));
+                // SAFETY: by the caller's promise, and only detection makes engines.
+                unsafe { (self.sum)(tiles) };
+                tiles.ahead = tiles.ahead.wrapping_add(count * tiles.runs.len() * tiles.steps * tiles.ahead_stride);
+                tiles.results.lines = tiles.results.lines.map(|line| line.wrapping_add(rows.len() * tiles.results.pitch));
+            }
+        }
+    }
+
     /// The values of a row that one step multiplies.
     pub(super) fn step_len(&self) -> usize {
         STEP_BYTES / self.operand.bytes()
@@ -79,11 +100,12 @@ impl Engine {
     }
 }
 
-/// The work of one call of an engine.
-pub(super) struct Tile<'a> {
+/// The work of one call of an engine: tiles of equal height, one below the other.
+pub(super) struct Tiles<'a> {
     /// A row has `steps` steps at `left + row + run` for each of `runs`.
     pub left: *const u8,
     pub rows: &'a [usize],
+    pub height: usize,
     pub runs: &'a [usize],
     pub steps: usize,
     /// `[run][step][vector][lane][value]`.
@@ -92,10 +114,29 @@ pub(super) struct Tile<'a> {
     /// Weights that a later tile needs, and how far each step advances in fetching them.
     pub ahead: *const u8,
     pub ahead_stride: usize,
+    pub results: Results,
     /// What each column's sums start from.
     pub initial: &'a [i32; TILE_COLUMNS],
     /// Rows of [`TILE_COLUMNS`].
     pub sums: *mut i32,
+}
+
+/// The lines that finishing a row will write and read. Tiles ask for them, so that they arrive in time.
+#[derive(Clone, Copy)]
+pub(super) struct Results {
+    pub lines: [*const u8; 2],
+    /// From one row to the next.
+    pub pitch: usize,
+}
+
+impl Results {
+    #[inline(always)]
+    pub fn fetch_row(&mut self) {
+        for line in &mut self.lines {
+            simd::prefetch(*line);
+            *line = line.wrapping_add(self.pitch);
+        }
+    }
 }
 
 /// The instructions of an engine. Each needs its processor, and readable memory at any alignment.
@@ -129,9 +170,9 @@ macro_rules! engine {
                 vectors: $vectors,
                 sum: {
                     $(#[target_feature(enable = $features)])?
-                    unsafe fn entry(tile: &$crate::kernels::integer::engine::Tile<'_>) {
+                    unsafe fn entry(tiles: &$crate::kernels::integer::engine::Tiles<'_>) {
                         // SAFETY: by the caller's promise.
-                        unsafe { $crate::kernels::integer::engine::sum_any::<$name>(tile) }
+                        unsafe { $crate::kernels::integer::engine::sum_any::<$name>(tiles) }
                     }
                     entry
                 },
@@ -161,14 +202,14 @@ pub(super) use engine;
 /// # Safety
 /// The processor must have the engine, the tile must be no larger than the engine's, and its memory must be valid.
 #[inline(always)]
-pub(super) unsafe fn sum_any<D: Dot>(tile: &Tile<'_>) {
+pub(super) unsafe fn sum_any<D: Dot>(tiles: &Tiles<'_>) {
     macro_rules! shapes {
         ($($rows:literal)*) => { $(shapes!($rows x 4 3 2 1);)* };
         ($rows:literal x $($vectors:literal)*) => {$(
             if const { $rows <= D::ENGINE.rows && $vectors <= D::ENGINE.vectors } {
-                if (tile.rows.len(), tile.vectors) == ($rows, $vectors) {
+                if (tiles.height, tiles.vectors) == ($rows, $vectors) {
                     // SAFETY: by the caller's promise.
-                    return unsafe { sum::<D, $rows, $vectors>(tile) };
+                    return unsafe { sum::<D, $rows, $vectors>(tiles) };
                 }
             }
         )*};
@@ -178,39 +219,44 @@ pub(super) unsafe fn sum_any<D: Dot>(tile: &Tile<'_>) {
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll, which keeps the arrays in registers")]
-unsafe fn sum<D: Dot, const ROWS: usize, const VECTORS: usize>(tile: &Tile<'_>) {
-    let (vector_bytes, initial) = (D::ENGINE.vector_bytes(), tile.initial.as_ptr().cast::<D::Vector>());
-    let (mut weights, mut ahead, mut rows) = (tile.weights, tile.ahead, [tile.left; ROWS]);
-    // SAFETY: by the caller's promise.
-    unsafe {
-        let mut sums = [[D::splat(0); VECTORS]; ROWS];
-        for row in 0..ROWS {
-            rows[row] = tile.left.add(tile.rows[row]);
-            for vector in 0..VECTORS {
-                sums[row][vector] = initial.add(vector).read_unaligned();
-            }
-        }
-        for &run in tile.runs {
-            let (mut at, end) = (run, run + tile.steps * STEP_BYTES);
-            while at != end {
-                let mut right = [D::splat(0); VECTORS];
+unsafe fn sum<D: Dot, const ROWS: usize, const VECTORS: usize>(tiles: &Tiles<'_>) {
+    let (vector_bytes, initial) = (D::ENGINE.vector_bytes(), tiles.initial.as_ptr().cast::<D::Vector>());
+    let (mut ahead, mut results, mut out) = (tiles.ahead, tiles.results, tiles.sums);
+    for starts in tiles.rows.as_chunks::<ROWS>().0 {
+        let (mut weights, mut rows) = (tiles.weights, [tiles.left; ROWS]);
+        // SAFETY: by the caller's promise.
+        unsafe {
+            let mut sums = [[D::splat(0); VECTORS]; ROWS];
+            for row in 0..ROWS {
+                rows[row] = tiles.left.add(starts[row]);
+                results.fetch_row();
                 for vector in 0..VECTORS {
-                    right[vector] = D::weights(weights.add(vector * vector_bytes));
+                    sums[row][vector] = initial.add(vector).read_unaligned();
                 }
-                simd::prefetch_l2(ahead);
-                for row in 0..ROWS {
-                    let left = D::splat(rows[row].add(at).cast::<i32>().read_unaligned());
-                    for vector in 0..VECTORS {
-                        sums[row][vector] = D::accumulate(sums[row][vector], left, right[vector]);
-                    }
-                }
-                (weights, ahead) = (weights.add(VECTORS * vector_bytes), ahead.wrapping_add(tile.ahead_stride));
-                at += STEP_BYTES;
             }
-        }
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                tile.sums.add(row * TILE_COLUMNS).cast::<D::Vector>().add(vector).write_unaligned(sums[row][vector]);
+            for &run in tiles.runs {
+                let (mut at, end) = (run, run + tiles.steps * STEP_BYTES);
+                while at != end {
+                    let mut right = [D::splat(0); VECTORS];
+                    for vector in 0..VECTORS {
+                        right[vector] = D::weights(weights.add(vector * vector_bytes));
+                    }
+                    simd::prefetch_l2(ahead);
+                    for row in 0..ROWS {
+                        let left = D::splat(rows[row].add(at).cast::<i32>().read_unaligned());
+                        for vector in 0..VECTORS {
+                            sums[row][vector] = D::accumulate(sums[row][vector], left, right[vector]);
+                        }
+                    }
+                    (weights, ahead) = (weights.add(VECTORS * vector_bytes), ahead.wrapping_add(tiles.ahead_stride));
+                    at += STEP_BYTES;
+                }
+            }
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    out.cast::<D::Vector>().add(vector).write_unaligned(sums[row][vector]);
+                }
+                out = out.wrapping_add(TILE_COLUMNS);
             }
         }
     }

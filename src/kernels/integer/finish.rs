@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::engine::Results;
 use super::folded::{Folded, within};
 use crate::kernels::activation::Activation;
 use crate::kernels::{lanes, math};
@@ -110,15 +111,13 @@ impl<'a> Destination<'a> {
         Self { finish, folded: Folded::of(finish), out: SharedOutput::new(out), rows, columns }
     }
 
-    /// Asks for the first line that finishing will touch in each row, to arrive while the sums are computed.
+    /// The first lines that finishing touches, from this place down.
     #[inline]
-    pub fn prefetch(&self, rows: Range<usize>, columns: &Range<usize>) {
-        let (bytes, out) = (self.finish.outcome.bytes(), self.out.as_mut_ptr());
-        let addend = self.folded.as_ref().and_then(Folded::addend).map_or(out.cast_const(), <[u8]>::as_ptr);
-        for index in rows.map(|row| row * self.columns + columns.start) {
-            simd::prefetch(out.wrapping_add(index * bytes));
-            simd::prefetch(addend.wrapping_add(index));
-        }
+    pub fn results(&self, row: usize, column: usize) -> Results {
+        let (bytes, out) = (self.finish.outcome.bytes(), self.out.as_mut_ptr().cast_const());
+        let addend = self.folded.as_ref().and_then(Folded::addend).map_or(out, <[u8]>::as_ptr);
+        let lines = [out, addend].map(|start| start.wrapping_add((row * self.columns + column) * bytes));
+        Results { lines, pitch: self.columns * bytes }
     }
 
     /// Finishes a block, and leaves `sums` dirty.

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::engine::Engine;
+use super::engine::{Engine, Results, TILE_COLUMNS, Tiles};
 use crate::error::Result;
 use crate::kernels::gemm::Storage;
 use crate::pool::{self, SharedOutput};
+use crate::simd::CACHE_LINE;
 
 /// The weights that are worth a task when packing.
 const PACKING_GRAIN: usize = 1 << 13;
@@ -86,6 +87,25 @@ impl Panels {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         bytemuck::cast_slice(self.storage.values())
+    }
+
+    /// Tiles over one panel, yet without rows. If `fetching` rows go through them, they fetch as many bytes after it.
+    #[inline]
+    pub fn tiles<'a>(
+        &self,
+        panel: &Panel,
+        (left, runs): (&[u8], &'a [usize]),
+        initial: &'a [i32; TILE_COLUMNS],
+        fetching: usize,
+    ) -> Tiles<'a> {
+        let Range { start: weights, end } = self.bytes()[panel.bytes.clone()].as_ptr_range();
+        let (ahead, ahead_stride) = match fetching.div_ceil(self.engine.rows) {
+            0 => (weights, 0),
+            tiles => (end, (panel.vectors * self.engine.vector_bytes()).div_ceil(tiles).min(CACHE_LINE)),
+        };
+        let (left, steps, vectors, sums) = (left.as_ptr(), self.steps, panel.vectors, std::ptr::null_mut());
+        let results = Results { lines: [weights; 2], pitch: 0 };
+        Tiles { left, rows: &[], height: 0, runs, steps, weights, vectors, ahead, ahead_stride, results, initial, sums }
     }
 
     pub fn columns(&self) -> usize {

@@ -5,16 +5,16 @@
 
 use std::ops::Range;
 
-use super::engine::{STEP_BYTES, TILE_COLUMNS, TILE_ROWS, Tile};
+use super::engine::{STEP_BYTES, TILE_COLUMNS, TILE_ROWS};
 use super::finish::{Block, Destination, Finish};
-use super::panels::{Panel, Panels};
+use super::panels::Panels;
 use crate::pool;
-use crate::simd::{self, CACHE_LINE, Level};
+use crate::simd::{self, Level};
 
 /// The most rows in a task.
-const BLOCK_ROWS: usize = if cfg!(test) { 18 } else { 216 };
+const BLOCK_ROWS: usize = if cfg!(test) { 30 } else { 216 };
 /// The tiles whose sums are finished together. One alone would mostly wait for its last, long chain of operations.
-const FINISHED_TILES: usize = if cfg!(test) { 2 } else { 9 };
+const FINISHED_TILES: usize = if cfg!(test) { 3 } else { 5 };
 /// The multiply-adds that are worth handing to another thread.
 const GRAIN: usize = if cfg!(test) { 1 << 8 } else { 1 << 19 };
 /// How much dearer a byte from another core is than one of the weights, which are fetched ahead.
@@ -114,74 +114,46 @@ impl Product<'_> {
         let (mut starts, mut row_sums) = ([0; BLOCK_ROWS], [0; BLOCK_ROWS]);
         let starts = &mut starts[..rows.len()];
         self.left.locate(rows.start, starts);
-        let mut initial = [0; TILE_COLUMNS];
-        let (tiles, mut summed_group) = (rows.len().div_ceil(self.right.engine.rows), None);
-        if tiles == 0 {
-            return;
-        }
-        // Rows are spread evenly, since a tile of one or two runs far below the peak.
-        let (short, longer) = (rows.len() / tiles, rows.len() % tiles);
-        let part = |tile: usize| tile * short + tile.min(longer)..(tile + 1) * short + longer.min(tile + 1);
+        let (engine, mut initial, mut summed_group) = (&self.right.engine, [0; TILE_COLUMNS], None);
+        let batch_len = FINISHED_TILES * engine.rows;
+        assert!(batch_len * TILE_COLUMNS <= sums.len());
+        // The last batch takes what would be too few rows for a tile of their own.
+        let batches = || {
+            let (len, spare) = (starts.len(), 2 * engine.rows);
+            let end = move |start: usize| if len - start <= batch_len { len } else { start + batch_len.min(len - start - spare) };
+            std::iter::successors(Some(0..end(0)), move |last| (last.end < len).then(|| last.end..end(last.end)))
+        };
 
         for panel in &self.right.list[panels] {
+            let left = (&self.left.bytes[panel.group * self.left.group_stride..], self.left.runs);
             if let Some((ones, _)) = self.centering.asymmetry
                 && summed_group.replace(panel.group) != Some(panel.group)
             {
-                let mut tile = self.tile(ones, &ones.list[0], panel.group, &[0; _]);
-                for part in (0..tiles).map(part) {
-                    self.sum(&mut tile, &starts[part.clone()], sums);
-                    part.zip(sums.chunks(TILE_COLUMNS)).for_each(|(row, sums)| row_sums[row] = sums[0]);
+                let mut tiles = ones.tiles(&ones.list[0], left, &[0; _], 0);
+                for batch in batches() {
+                    // SAFETY: `multiply` has checked the left side, and the assertion the sums.
+                    unsafe { engine.sum_rows(&mut tiles, &starts[batch.clone()], sums.as_mut_ptr()) };
+                    batch.zip(sums.chunks(TILE_COLUMNS)).for_each(|(row, sums)| row_sums[row] = sums[0]);
                 }
             }
             (self.centering.initial)(panel.columns.clone(), &mut initial[..panel.columns.len()]);
-            let ahead_stride = (panel.vectors * self.right.engine.vector_bytes()).div_ceil(tiles).min(CACHE_LINE);
-            let mut tile = self.tile(self.right, panel, panel.group, &initial);
             // The next layer's weights often follow the last panel. If nothing does, each request for them is slow.
-            if panel.bytes.end < self.right.bytes().len() || self.has_few_blocks {
-                (tile.ahead, tile.ahead_stride) = (tile.weights.wrapping_add(panel.bytes.len()), ahead_stride);
-            }
-            let ahead_len = tile.ahead_stride * self.right.steps * self.left.runs.len();
-            for first in (0..tiles).step_by(FINISHED_TILES) {
-                let together = part(first).start..part(tiles.min(first + FINISHED_TILES) - 1).end;
-                for part in (first..tiles.min(first + FINISHED_TILES)).map(part) {
-                    self.out.prefetch(rows.start + part.start..rows.start + part.end, &panel.columns);
-                    self.sum(&mut tile, &starts[part.clone()], &mut sums[(part.start - together.start) * TILE_COLUMNS..]);
-                    tile.ahead = tile.ahead.wrapping_add(ahead_len);
-                }
+            let fetches = panel.bytes.end < self.right.bytes().len() || self.has_few_blocks;
+            let mut tiles = self.right.tiles(panel, left, &initial, if fetches { rows.len() } else { 0 });
+            tiles.results = self.out.results(rows.start, panel.columns.start);
+            for batch in batches() {
+                let own = rows.start + batch.start..rows.start + batch.end;
+                // SAFETY: as above.
+                unsafe { engine.sum_rows(&mut tiles, &starts[batch.clone()], sums.as_mut_ptr()) };
                 if let Some((_, zero_points)) = self.centering.asymmetry {
-                    let (row_sums, zero_points) = (&row_sums[together.clone()], &zero_points[panel.columns.clone()]);
+                    let (row_sums, zero_points) = (&row_sums[batch], &zero_points[panel.columns.clone()]);
                     simd::dispatch!(self.level, |_isa| subtract_products(sums, row_sums, zero_points));
                 }
-                let rows = rows.start + together.start..rows.start + together.end;
-                let block = Block { rows, columns: panel.columns.clone(), stride: TILE_COLUMNS };
+                let block = Block { rows: own, columns: panel.columns.clone(), stride: TILE_COLUMNS };
                 // SAFETY: tasks have different rows or different columns.
                 unsafe { self.out.write(self.level, &block, sums) };
             }
         }
-    }
-
-    /// What all tiles of a panel have in common.
-    fn tile<'a>(&'a self, right: &Panels, panel: &Panel, group: usize, initial: &'a [i32; TILE_COLUMNS]) -> Tile<'a> {
-        let weights = right.bytes()[panel.bytes.clone()].as_ptr();
-        Tile {
-            left: self.left.bytes[group * self.left.group_stride..].as_ptr(),
-            rows: &[],
-            runs: self.left.runs,
-            steps: right.steps,
-            weights,
-            vectors: panel.vectors,
-            ahead: weights,
-            ahead_stride: 0,
-            initial,
-            sums: std::ptr::null_mut(),
-        }
-    }
-
-    #[inline]
-    fn sum<'a>(&self, tile: &mut Tile<'a>, rows: &'a [usize], sums: &mut [i32]) {
-        (tile.rows, tile.sums) = (rows, sums[..rows.len() * TILE_COLUMNS].as_mut_ptr());
-        // SAFETY: only detection makes engines, `multiply` has checked the left side, and the panel is this engine's.
-        unsafe { (self.right.engine.sum)(tile) };
     }
 }
 

@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use super::engine::{Engine, Operand, TILE_COLUMNS, Tile};
+use super::engine::{Engine, Operand, TILE_COLUMNS};
 use super::finish::{Block, Destination, Finish};
 use super::panels::{Extents, Panels};
 use super::{Codes, Filters, sign_flip, value_of};
@@ -43,7 +43,6 @@ impl IntegerWinograd {
         let pixels = batch.saturating_mul(height).saturating_mul(width);
         // Words multiply at half the rate of bytes at best, and the weights take eight times the memory.
         let (least_tiles, slowdown) = if direct.operand == Operand::Word { (12, 1.0) } else { (36, 2.0) };
-        if let Ok(forced) = std::env::var("TILES") { return tiles >= forced.parse().unwrap(); } // TEMP
         let outputs = filters.zero_points.len() as f32;
         let transforms = 1.0 + 12.0 / outputs + 24.0 / filters.depth as f32;
         let padding = filters.zero_points.len().next_multiple_of(chunk_len(filters.zero_points.len())) as f32 / outputs;
@@ -124,6 +123,8 @@ impl Job<'_> {
         let operand_slot = (tiles.len() * channels / WORDS) | 1;
         let sum_slot = tiles.len() * TILE_COLUMNS + CACHE_LINE / size_of::<i32>();
         let image_len = OUTPUTS * OUTPUTS * tiles.len().min(self.tiles[1]) * TILE_COLUMNS;
+        let rows: [usize; BLOCK_TILES] = std::array::from_fn(|row| row * channels * size_of::<i16>());
+        let rows = &rows[..tiles.len()];
         pool::with_scratch(SQUARE * operand_slot, |operands: &mut [[i16; WORDS]]| {
             simd::dispatch!(self.level, |_isa| self.evaluate_tiles(tiles.clone(), operands, operand_slot));
             pool::with_scratch(SQUARE * sum_slot + image_len, |sums: &mut [i32]| {
@@ -132,8 +133,10 @@ impl Job<'_> {
                 for (chunk, list) in panels.list.chunks(SQUARE * per_point).enumerate() {
                     for panel in list {
                         let (point, first) = (panel.group % SQUARE, panel.columns.start % columns);
-                        let sums = &mut sums[point * sum_slot + first..];
-                        self.multiply(&operands[point * operand_slot..], tiles.len(), &panel.bytes, panel.vectors, sums);
+                        let left = bytemuck::cast_slice(&operands[point * operand_slot..][..operand_slot]);
+                        let mut products = panels.tiles(panel, (left, &[0]), &[0; _], rows.len());
+                        // SAFETY: each slot has a row for each tile, and a chunk is no wider than a row of sums.
+                        unsafe { panels.engine.sum_rows(&mut products, rows, sums[point * sum_slot + first..].as_mut_ptr()) };
                     }
                     let columns = chunk * columns..self.offsets.len().min((chunk + 1) * columns);
                     self.write_tiles(tiles.clone(), columns, sums, sum_slot, image);
@@ -186,32 +189,6 @@ impl Job<'_> {
         }
     }
 
-    /// Multiplies the `rows` tiles at one point by the panel at `weights`, and meanwhile fetches the next panel.
-    fn multiply(&self, operands: &[[i16; WORDS]], rows: usize, weights: &Range<usize>, vectors: usize, sums: &mut [i32]) {
-        let IntegerWinograd { panels, channels } = self.layer;
-        let (engine, starts) = (&panels.engine, [0, 1, 2, 3, 4, 5].map(|row| row * channels * size_of::<i16>()));
-        assert!(rows * channels <= operands.len() * WORDS && (rows - 1) * TILE_COLUMNS + vectors * engine.lanes <= sums.len());
-        let tiles = rows.div_ceil(engine.rows);
-        let ahead_stride = (vectors * engine.vector_bytes()).div_ceil(tiles).min(CACHE_LINE);
-        for index in 0..tiles {
-            let part = pool::split(rows, tiles, index);
-            let tile = Tile {
-                left: operands[part.start * channels / WORDS..].as_ptr().cast(),
-                rows: &starts[..part.len()],
-                runs: &[0],
-                steps: panels.steps,
-                weights: panels.bytes()[weights.clone()].as_ptr(),
-                vectors,
-                ahead: panels.bytes().as_ptr().wrapping_add(weights.end + index * ahead_stride * panels.steps),
-                ahead_stride,
-                initial: &[0; TILE_COLUMNS],
-                sums: sums[part.start * TILE_COLUMNS..].as_mut_ptr(),
-            };
-            // SAFETY: only detection makes engines, the panel is this engine's, and the assertion covers the rest.
-            unsafe { (engine.sum)(&tile) };
-        }
-    }
-
     /// Turns the sums of `tiles` into outputs, a run of neighbours at a time through `image`.
     fn write_tiles(&self, tiles: Range<usize>, columns: Range<usize>, sums: &[i32], slot_len: usize, image: &mut [i32]) {
         let ([down, across], mut offsets) = (self.slides, [0; TILE_COLUMNS]);
@@ -225,7 +202,10 @@ impl Job<'_> {
                 Block { rows, columns: columns.clone(), stride: TILE_COLUMNS }
             };
             let lines = 0..OUTPUTS.min(down.output - top);
-            lines.clone().for_each(|y| self.out.prefetch(block(y).rows, &columns));
+            for y in lines.clone() {
+                let mut results = self.out.results(block(y).rows.start, columns.start);
+                pixels.clone().for_each(|_| results.fetch_row());
+            }
             assert!((SQUARE - 1) * slot_len + (done + run.len()) * TILE_COLUMNS <= sums.len() && OUTPUTS * line_len <= image.len());
             simd::dispatch!(self.level, |isa| for tile in 0..run.len() {
                 let (from, to) = (&sums[(done + tile) * TILE_COLUMNS..], &mut image[tile * OUTPUTS * TILE_COLUMNS..]);
