@@ -111,6 +111,10 @@ impl<'a> Destination<'a> {
         Self { finish, folded: Folded::of(finish), out: SharedOutput::new(out), rows, columns }
     }
 
+    pub fn is_folded(&self) -> bool {
+        self.folded.is_some()
+    }
+
     /// The first lines that finishing touches, from this place down.
     #[inline]
     pub fn results(&self, row: usize, column: usize) -> Results {

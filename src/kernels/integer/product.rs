@@ -115,14 +115,12 @@ impl Product<'_> {
         let starts = &mut starts[..rows.len()];
         self.left.locate(rows.start, starts);
         let (engine, mut initial, mut summed_group) = (&self.right.engine, [0; TILE_COLUMNS], None);
-        let batch_len = FINISHED_TILES * engine.rows;
-        assert!(batch_len * TILE_COLUMNS <= sums.len());
-        // The last batch takes what would be too few rows for a tile of their own.
-        let batches = || {
-            let (len, spare) = (starts.len(), 2 * engine.rows);
-            let end = move |start: usize| if len - start <= batch_len { len } else { start + batch_len.min(len - start - spare) };
-            std::iter::successors(Some(0..end(0)), move |last| (last.end < len).then(|| last.end..end(last.end)))
-        };
+        // Results in floats are better stored a tile at a time, while the next tile is summed.
+        let (tiles, together) = (rows.len().div_ceil(engine.rows), if self.out.is_folded() { FINISHED_TILES } else { 1 });
+        assert!(together * engine.rows * TILE_COLUMNS <= sums.len());
+        let (short, taller) = (rows.len() / tiles.max(1), rows.len() % tiles.max(1));
+        let start_of = |tile: usize| tile.min(tiles) * short + tile.min(taller);
+        let batches = || (0..tiles).step_by(together).map(|tile| start_of(tile)..start_of(tile + together));
 
         for panel in &self.right.list[panels] {
             let left = (&self.left.bytes[panel.group * self.left.group_stride..], self.left.runs);
