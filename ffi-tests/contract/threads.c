@@ -125,6 +125,27 @@ TEST(a_full_queue_refuses_and_recovers) {
     run_slow(graph, 2);
 }
 
+/* All runs write one buffer, so it shows which of them came last. */
+TEST(an_urgent_run_overtakes_the_queue) {
+    static float urgent_input[SLOW_COUNT] = {[SLOW_COUNT - 1] = 2};
+    OK(onnxSetOption("glow_max_active_requests", "1"));
+    onnxGraph graph = load(open_backend(), slow_model());
+    Descriptor x = FLOATS("x", urgent_input, SLOW_SIDE, SLOW_SIDE), y = FLOATS("y", output, SLOW_SIDE, SLOW_SIDE);
+    for (int had_to_wait = 0; !had_to_wait;) {
+        OK(onnxGlowSetRunPriority(7));
+        onnxEvent first = start_slow(graph, 1);
+        Descriptor patient_x = FLOATS("x", input, SLOW_SIDE, SLOW_SIDE);
+        onnxEvent patient = start(graph, 1, &patient_x, &y);
+        OK(onnxGlowSetRunPriority(1));
+        onnxEvent urgent = start(graph, 1, &x, &y);
+        had_to_wait = state_of(first) != ONNXIFI_EVENT_STATE_SIGNALLED;
+        OK(finish(urgent));
+        OK(finish(patient));
+        OK(finish(first));
+    }
+    CHECK(output[SLOW_COUNT - 1] == 1);
+}
+
 TEST(no_thread_is_left_after_the_last_release) {
     OK(onnxSetOption("glow_num_threads", "3"));
     onnxBackend backend = open_backend();

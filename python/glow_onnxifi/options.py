@@ -66,8 +66,12 @@ class SessionOptions:
 
 @dataclass(slots=True)
 class RunOptions:
-    """Accepted by `run`, without effect. There is no `terminate`, since a run cannot be stopped."""
+    """Settings of one `run`. There is no `terminate`, since a run cannot be stopped."""
 
+    # Of the runs that wait for their turn, the one with the smallest value goes first.
+    priority: int = 0
+
+    # Without effect.
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""

@@ -107,9 +107,9 @@ class InferenceSession(NativeSession):
 
     def profile(self, input_feed: Mapping[str, Any], runs: int = 10) -> Profile:
         """Times each operator, and keeps its best time of `runs` runs. Print the result to see a table."""
-        best = [Step(*step) for step in self._run_profiled(None, input_feed)[1]]
+        best = [Step(*step) for step in self._run_profiled(None, input_feed, None)[1]]
         for _ in range(runs - 1):
-            steps = [Step(*step) for step in self._run_profiled(None, input_feed)[1]]
+            steps = [Step(*step) for step in self._run_profiled(None, input_feed, None)[1]]
             # Control flow on random numbers can take another way each time.
             if [step.node for step in steps] == [step.node for step in best]:
                 best = [replace(a, seconds=min(a.seconds, b.seconds)) for a, b in zip(steps, best, strict=True)]
@@ -128,7 +128,7 @@ class InferenceSession(NativeSession):
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Any]:
         start = time.perf_counter()
-        outputs, steps = self._run_profiled(output_names, input_feed)
+        outputs, steps = self._run_profiled(output_names, input_feed, run_options)
         self._recorded_runs.append(RecordedRun(start, threading.get_native_id(), [Step(*step) for step in steps]))
         return outputs
 

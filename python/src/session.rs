@@ -1,5 +1,6 @@
 //! The base class of `InferenceSession`. `run` is inherited as it is, so no Python code runs during a call.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
@@ -8,6 +9,7 @@ use onnxifi::limits::memory::Charge;
 use onnxifi::options::TABLE;
 use onnxifi::tensor::{Input, Output, Shape, Type, Value};
 use onnxifi::{Error, Options, Session, error};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyMapping, PyString, PyTuple};
 use smallvec::SmallVec;
@@ -80,10 +82,10 @@ impl NativeSession {
         input_feed: &Object<'py>,
         run_options: Option<&Object<'py>>,
     ) -> Result<Bound<'py, PyList>> {
-        let _ = run_options;
         let (py, loaded) = (input_feed.py(), self.loaded()?);
         let selection = loaded.select(&output_names.unwrap_or_default())?;
-        let outputs = loaded.with_inputs(input_feed, |inputs| loaded.run(py, inputs))?;
+        let session = loaded.session_for(run_options)?;
+        let outputs = loaded.with_inputs(input_feed, |inputs| loaded.run(py, &session, inputs))?;
         loaded.selected(py, outputs, &selection)
     }
 
@@ -91,11 +93,13 @@ impl NativeSession {
         &self,
         output_names: Option<Vec<Bound<'py, PyString>>>,
         input_feed: &Object<'py>,
+        run_options: Option<&Object<'py>>,
     ) -> Result<(Bound<'py, PyList>, Vec<Step>)> {
         let (py, loaded) = (input_feed.py(), self.loaded()?);
         let selection = loaded.select(&output_names.unwrap_or_default())?;
+        let session = loaded.session_for(run_options)?;
         let (outputs, times) = loaded.with_inputs(input_feed, |inputs| {
-            let (values, times) = py.detach(|| loaded.session.run_profiled(inputs))?;
+            let (values, times) = py.detach(|| session.run_profiled(inputs))?;
             Ok((loaded.results(py, inputs, values)?, times))
         })?;
         let steps = times.iter().map(|time| {
@@ -172,6 +176,14 @@ impl Loaded {
         }
     }
 
+    /// The session at the priority that `run_options` has, if it has one: ONNX Runtime's own class does not.
+    fn session_for(&self, run_options: Option<&Object<'_>>) -> Result<Cow<'_, Session>> {
+        let priority = run_options.map(|options| options.getattr_opt(intern!(options.py(), "priority")));
+        let Some(priority) = priority.transpose()?.flatten() else { return Ok(Cow::Borrowed(&self.session)) };
+        let refused = |_| error!(InvalidOption, "priority: expected a whole number from 0, found {priority:?}");
+        Ok(Cow::Owned(self.session.with_priority(priority.extract().map_err(refused)?)))
+    }
+
     /// The positions of the named outputs.
     fn select(&self, names: &[Bound<'_, PyString>]) -> Result<PerPort<usize>> {
         let outputs = self.session.outputs();
@@ -239,20 +251,20 @@ impl Loaded {
         error!(InvalidName, "expected the inputs {expected:?}, found {}", feed.keys())
     }
 
-    fn run<'py>(&self, py: Python<'py>, inputs: &[Input<'_>]) -> Result<PerPort<Object<'py>>> {
+    fn run<'py>(&self, py: Python<'py>, session: &Session, inputs: &[Input<'_>]) -> Result<PerPort<Object<'py>>> {
         if let Some(placement) = self.placement_for(inputs) {
-            return self.run_on_device(py, inputs, placement);
+            return self.run_on_device(py, session, inputs, placement);
         }
         if let Some(shapes) = self.output_shapes.get() {
-            return self.run_into_arrays(py, inputs, shapes);
+            return self.run_into_arrays(py, session, inputs, shapes);
         }
-        let shapes = if self.has_plain_outputs { self.session.output_shapes(inputs)? } else { None };
+        let shapes = if self.has_plain_outputs { session.output_shapes(inputs)? } else { None };
         match shapes {
             Some(shapes) if self.has_fixed_outputs => {
-                self.run_into_arrays(py, inputs, self.output_shapes.get_or_init(|| shapes))
+                self.run_into_arrays(py, session, inputs, self.output_shapes.get_or_init(|| shapes))
             }
-            Some(shapes) => self.run_into_arrays(py, inputs, &shapes),
-            None => self.results(py, inputs, py.detach(|| self.session.run_values(inputs))?),
+            Some(shapes) => self.run_into_arrays(py, session, inputs, &shapes),
+            None => self.results(py, inputs, py.detach(|| session.run_values(inputs))?),
         }
     }
 
@@ -264,18 +276,19 @@ impl Loaded {
     fn run_on_device<'py>(
         &self,
         py: Python<'py>,
+        session: &Session,
         inputs: &[Input<'_>],
         placement: &Arc<Placement>,
     ) -> Result<PerPort<Object<'py>>> {
-        let is_plain = self.has_plain_outputs && self.session.outputs().iter().all(|port| port.map_keys.is_none());
-        let shapes = if is_plain { self.session.output_shapes(inputs)? } else { None };
+        let is_plain = self.has_plain_outputs && session.outputs().iter().all(|port| port.map_keys.is_none());
+        let shapes = if is_plain { session.output_shapes(inputs)? } else { None };
         let Some(shapes) = shapes else {
-            return self.results(py, inputs, py.detach(|| self.session.run_values(inputs))?);
+            return self.results(py, inputs, py.detach(|| session.run_values(inputs))?);
         };
         let allocate = |(port, shape): (&Port, &Shape)| placement.allocate(port.ty.dtype(), shape);
-        let arrays = self.session.outputs().iter().zip(&shapes).map(allocate).collect::<Result<Vec<_>>>()?;
+        let arrays = session.outputs().iter().zip(&shapes).map(allocate).collect::<Result<Vec<_>>>()?;
         let mut outputs: Vec<_> = arrays.iter().map(|array| Output::Device(array.tensor())).collect();
-        py.detach(|| self.session.run_into(inputs, &mut outputs))?;
+        py.detach(|| session.run_into(inputs, &mut outputs))?;
         arrays.into_iter().map(|array| Ok(Bound::new(py, array)?.into_any())).collect()
     }
 
@@ -294,12 +307,13 @@ impl Loaded {
     fn run_into_arrays<'py>(
         &self,
         py: Python<'py>,
+        session: &Session,
         inputs: &[Input<'_>],
         shapes: &[Shape],
     ) -> Result<PerPort<Object<'py>>> {
         // NumPy's memory is not ours, but the model chose its size.
         let (mut arrays, mut during_run) = (PerPort::new(), Charge::NONE);
-        for (port, shape) in self.session.outputs().iter().zip(shapes) {
+        for (port, shape) in session.outputs().iter().zip(shapes) {
             during_run.add(shape.iter().product::<usize>() * port.ty.dtype().size())?;
             arrays.push(NewArray::new(py, port.ty.dtype(), shape)?);
         }
@@ -307,7 +321,7 @@ impl Loaded {
         for array in &mut arrays {
             outputs.push(Output::Borrowed(array.view_mut()?));
         }
-        py.detach(|| self.session.run_into(inputs, &mut outputs))?;
+        py.detach(|| session.run_into(inputs, &mut outputs))?;
         drop(outputs);
         Ok(arrays.into_iter().map(NewArray::finish).collect())
     }

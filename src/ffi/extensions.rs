@@ -4,7 +4,7 @@ use std::ffi::c_char;
 
 use super::boundary::{boundary, onnxGlowGetLastError};
 use super::events::onnxWaitEventFor;
-use super::graphs::{onnxGetCurrentBatchSize, onnxSetIOAndRunGraph};
+use super::graphs::{onnxGetCurrentBatchSize, onnxGlowSetRunPriority, onnxSetIOAndRunGraph};
 use super::inspection::{
     onnxGlowGetGraphInputs, onnxGlowGetGraphOutputs, onnxGlowGetOutputShapes, onnxGlowGetStatistics,
 };
@@ -32,7 +32,8 @@ const PROCESS_WIDE: &[Extension] = extensions![
     onnxGetOption,
     onnxGlowGetLastError,
     onnxGlowRegisterWeightLoader,
-    onnxGlowSelectWeightLoader
+    onnxGlowSelectWeightLoader,
+    onnxGlowSetRunPriority
 ];
 const PER_BACKEND: &[Extension] = extensions![
     onnxSetIOAndRunGraph,
@@ -51,7 +52,8 @@ pub(super) fn extension_list() -> String {
     std::iter::once("onnx_extension_function").chain(names).collect::<Vec<_>>().join(" ")
 }
 
-/// Finds an extension under its name followed by `Function`. Those for options, loaders and errors need no ID.
+/// Finds an extension under its name followed by `Function`. Those for options, loaders, errors and priority
+/// need no ID.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn onnxGetExtensionFunctionAddress(
     backendID: onnxBackendID,

@@ -8,7 +8,7 @@ use super::descriptors::{descriptors, input_fence, output_fence};
 use super::pointers::{model, preset, property_words, required};
 use super::traces::trace_sink;
 use crate::onnxifi::abi::*;
-use crate::onnxifi::{Descriptors, Outcome, failure};
+use crate::onnxifi::{Descriptors, Outcome, RUN_PRIORITY, failure};
 
 /// Loads and compiles a model, and copies all that it needs of its arguments. Weight descriptors give the values of
 /// the graph inputs that they name. `auxPropertiesList` is null, or graph properties up to a 0.
@@ -110,6 +110,14 @@ pub unsafe extern "C" fn onnxSetIOAndRunGraph(
         *done = manager.add_event(graph.set_io_and_run(io, trace)?).into();
         Ok(())
     })
+}
+
+/// Extension: sets the priority of the runs that the calling thread starts from now on, on any graph. In a queue the
+/// smallest value goes first. Every thread begins with 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn onnxGlowSetRunPriority(priority: u64) -> onnxStatus {
+    RUN_PRIORITY.set(priority);
+    ONNXIFI_STATUS_SUCCESS
 }
 
 unsafe fn both_lists<'a>(

@@ -7,11 +7,11 @@ use parking_lot::{Mutex, MutexGuard};
 use super::binding::{Binding, Bound};
 use super::padded_binding::PaddedBinding;
 use super::ports::Ports;
-use super::run::{Run, Work};
+use super::run::{RUN_PRIORITY, Run, Work};
 use super::{Descriptor, Descriptors, Event, Failure, Outcome, PortInfo, TraceSink, failure};
 use crate::error::Result;
 use crate::loader::{Dialect, described};
-use crate::runtime::{DEFAULT_PRIORITY, Network};
+use crate::runtime::Network;
 use crate::tensor::{Input, Shape};
 
 pub struct Graph {
@@ -105,7 +105,7 @@ impl Graph {
         let inputs: Vec<_> = tensors
             .map(|tensor| tensor.on_device().map_or_else(|| Input::Borrowed(tensor.view()), Input::Device))
             .collect();
-        let results = self.network.run_to_values(DEFAULT_PRIORITY, &inputs, None)?;
+        let results = self.network.run_to_values(RUN_PRIORITY.get(), &inputs, None)?;
         results.iter().map(|result| Ok(result.tensor()?.shape().into())).collect()
     }
 
@@ -157,6 +157,7 @@ impl Graph {
             state.runs.reserve(unfinished);
         }
         state.runs.push(Arc::clone(&done));
-        Ok(Run { work: Work { network: Arc::clone(&self.network), binding, trace }, done, is_inline: self.is_inline })
+        let work = Work { network: Arc::clone(&self.network), binding, trace };
+        Ok(Run { work, done, is_inline: self.is_inline, priority: RUN_PRIORITY.get() })
     }
 }

@@ -26,4 +26,4 @@ pub(crate) use handles::Handle;
 pub(crate) use host_tensor::{Descriptor, HostScaling, HostTensor, Layout};
 pub(crate) use manager::GlowOnnxifiManager;
 pub(crate) use ports::{PortInfo, descriptor_type};
-pub(crate) use run::TraceSink;
+pub(crate) use run::{RUN_PRIORITY, TraceSink};

@@ -1,18 +1,25 @@
 //! One accepted run, on its way from its fence through the queue to its output event.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use super::binding::Bound;
 use super::{Event, Failure, Outcome};
-use crate::runtime::{Admission, DEFAULT_PRIORITY, Job, Network, RunTrace, contain_panic};
+use crate::runtime::{Admission, DEFAULT_PRIORITY, Job, Network, Priority, RunTrace, contain_panic};
 
 /// Receives a run's trace before its output event fires.
 pub type TraceSink = Box<dyn FnOnce(RunTrace) + Send>;
+
+thread_local! {
+    /// The priority of the runs that this thread starts. ONNXIFI's calls have no parameter for it.
+    pub static RUN_PRIORITY: Cell<Priority> = const { Cell::new(DEFAULT_PRIORITY) };
+}
 
 pub(super) struct Run {
     pub work: Work,
     pub done: Arc<Event>,
     pub is_inline: bool,
+    pub priority: Priority,
 }
 
 /// What a run needs. It is dropped before the event fires, so that the host's release is the last reference to
@@ -47,13 +54,13 @@ impl Run {
 
     /// Computes a short or inline run here and returns its outcome. Queues any other.
     fn launch(self, admission: Admission) -> Outcome<Option<Outcome>> {
-        let Self { work, done, is_inline } = self;
+        let Self { work, done, is_inline, priority } = self;
         if is_inline || work.binding.is_short() {
             return Ok(Some(work.compute()));
         }
         let host = Arc::clone(work.network.host());
         let job = QueuedRun { work: Some(work), outcome: Ok(()), done: Arc::clone(&done) };
-        done.hold_ticket(host.submit(DEFAULT_PRIORITY, admission, Box::new(job))?);
+        done.hold_ticket(host.submit(priority, admission, Box::new(job))?);
         Ok(None)
     }
 }

@@ -29,7 +29,7 @@ const PROMPT: Duration = Duration::from_micros(200);
 
 /// The smallest value goes first, and equal values go in order of arrival.
 pub type Priority = u64;
-/// The priority of every request that comes through ONNXIFI.
+/// The priority of a request that names none.
 pub const DEFAULT_PRIORITY: Priority = 0;
 
 /// Work that must not panic.
