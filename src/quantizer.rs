@@ -48,6 +48,7 @@ use crate::{check, error};
 pub fn save_qdq(source: &ModelSource<'_>, options: &Options, path: &Path) -> Result<Vec<FloatLayer>> {
     let is_whole = source.options.dialect == Dialect::Onnx && source.weights.is_empty();
     check!(is_whole, InvalidOption, "only an ONNX model that has its own weights can be saved as ONNX")?;
+    source.check_is_not(path)?;
     let write = |bytes: Bytes, weights| {
         let Loaded::Ready(model) = parse(bytes.clone(), weights, source)? else {
             return Err(error!(UnsupportedShape, "a model that is compiled anew for its inputs cannot be saved"));

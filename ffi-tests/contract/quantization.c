@@ -64,6 +64,24 @@ TEST(a_model_is_profiled_and_then_quantized) {
     remove_profile(folder);
 }
 
+TEST(graphs_that_profile_together_lose_nothing_of_each_other) {
+    char path[] = "/tmp/profile-XXXXXX";
+    CHECK_EQUAL(0, close(mkstemp(path)));
+    onnxGraph first, second, other;
+    setenv("GLOW_DUMP_PROFILE", path, 1);
+    OK(load_product(open_backend(), 1, &first));
+    OK(load_product(open_backend(), 1, &second));
+    CHECK(load_product(open_backend(), 2, &other) != ONNXIFI_STATUS_SUCCESS && error_mentions("must name a folder"));
+    check_run(first, -5, 0, -5, 0);
+    check_run(second, 250, 0, 250, 0);
+
+    unsetenv("GLOW_DUMP_PROFILE");
+    setenv("GLOW_LOAD_PROFILE", path, 1);
+    OK(load_product(open_backend(), 1, &other));
+    check_run(other, -9, 300, -5, 250);
+    CHECK_EQUAL(0, remove(path));
+}
+
 TEST(a_profile_without_a_folder_goes_to_the_users_cache) {
     char cache[] = "/tmp/cache-XXXXXX", folder[64];
     CHECK(mkdtemp(cache));

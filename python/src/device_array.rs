@@ -48,7 +48,7 @@ impl Drop for Block {
 impl Placement {
     /// `None` for a kind of device that computes on the host.
     pub fn of(options: &Options) -> Result<Option<Arc<Self>>> {
-        if !matches!(options.backend, DeviceKind::Cuda | DeviceKind::OpenCl) {
+        if options.backend.is_host() {
             return Ok(None);
         }
         let (driver, kind, ordinal) = (driver::open_first(options)?, options.backend, options.device_id);

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 
 use onnxifi::options::DeviceKind;
-use onnxifi::tensor::{DType, DeviceMemory, DeviceTensor, Shape, element_count};
+use onnxifi::tensor::{DType, DeviceMemory, DeviceTensor, Shape, element_count, strides};
 use onnxifi::{check, error};
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -113,8 +113,7 @@ impl<'py> Imported<'py> {
 }
 
 fn dense_strides(shape: &[usize]) -> Vec<i64> {
-    let product = |sizes: &[usize]| sizes.iter().fold(1i64, |stride, &size| stride.saturating_mul(size as i64));
-    (1..=shape.len()).map(|next| product(&shape[next..])).collect()
+    strides(shape).into_iter().map(|stride| stride as i64).collect()
 }
 
 /// Starts with its `Managed`, so that the deleter finds the rest.

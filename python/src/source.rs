@@ -35,7 +35,7 @@ impl Source<'_> {
             (Hints { assignment, node_options: self.node_options }, self.weights.map(DeferredWeights::from_path));
         if let Ok(bytes) = self.model.cast::<PyBytes>() {
             let options = LoadOptions { folder: self.folder, ..LoadOptions::default() };
-            let source = ModelSource { bytes: bytes.as_bytes(), weights: Vec::new(), options, deferred, hints };
+            let source = ModelSource { bytes: bytes.as_bytes(), options, deferred, hints, ..ModelSource::default() };
             return Ok(self.model.py().detach(|| work(&source))?);
         }
         let path: PathBuf = self.model.extract()?;

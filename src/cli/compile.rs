@@ -63,7 +63,6 @@ impl Compile {
             self.print_errors(&model)?;
         }
         if self.qdq {
-            keep_source(&model, &self.output)?;
             let layers = model.with_source(|source| quantizer::save_qdq(source, &model.options, &self.output))?;
             layers.iter().for_each(|layer| console::note(format_args!("note: {layer}")));
             return announce(&self.output);
@@ -101,17 +100,9 @@ impl Compile {
 }
 
 pub fn write(model: &ModelSpec, path: &Path, saved: SavedWeights) -> Result<()> {
-    keep_source(model, path)?;
     let host = HostManager::new(&model.options)?;
     model.with_source(|source| host.compile_to_file(source, path, saved))?;
     announce(path)
-}
-
-/// The source cannot be had back from what is written.
-fn keep_source(model: &ModelSpec, path: &Path) -> Result<()> {
-    let target = path.canonicalize().ok();
-    let is_source = target.is_some() && model.paths.iter().any(|source| source.canonicalize().ok() == target);
-    check!(!is_source, InvalidOption, "{} is the model itself; write to another file", path.display())
 }
 
 fn announce(path: &Path) -> Result<()> {

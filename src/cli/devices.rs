@@ -8,6 +8,7 @@ use crate::backend::gpu::driver;
 use crate::error::Result;
 use crate::executor::OptionFlags;
 use crate::options::{self, DeviceKind, Options};
+use crate::pool;
 use crate::runtime::Device;
 use crate::simd;
 
@@ -27,8 +28,8 @@ impl Devices {
         options::set_log_level(options.log);
         let (mut rows, mut entries) = (Vec::new(), Vec::new());
         for kind in DeviceKind::ALL {
-            let all =
-                Options { backend: kind, num_devices: usize::from(kind.is_host()), device_id: 0, ..options.clone() };
+            let (num_devices, load_device_configs) = (usize::from(kind.is_host()), String::new());
+            let all = Options { backend: kind, num_devices, device_id: 0, load_device_configs, ..options.clone() };
             match Device::discover(&all) {
                 Ok(devices) => {
                     for (device, about) in devices.iter().zip(descriptions(kind)) {
@@ -52,7 +53,7 @@ impl Devices {
 fn descriptions(kind: DeviceKind) -> Vec<String> {
     match kind {
         DeviceKind::Cpu => {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            let cores = pool::cores();
             vec![format!("{}, {}", console::counted(cores, "core"), simd::level().name())]
         }
         DeviceKind::Interpreter => vec!["reference code on one core".to_owned()],

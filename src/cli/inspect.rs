@@ -12,7 +12,7 @@ use super::graphs::{self, Stage};
 use super::{console, values};
 use crate::error::Result;
 use crate::executor::{ModelFlags, ModelSpec};
-use crate::ir::{Port, Signature};
+use crate::ir::{Port, Signature, type_and_name};
 use crate::loader::{Dialect, Outline};
 use crate::partition::{Layout, PartitionInfo};
 use crate::session::Session;
@@ -165,7 +165,7 @@ fn type_of(signature: &Signature, port: &Port) -> String {
 /// The user's operators, whose names begin the origins of the nodes.
 fn operators_in(partition: &PartitionInfo) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
-    for name in partition.origins().filter_map(|origin| origin.split_whitespace().next()) {
+    for (name, _) in partition.origins().filter(|origin| !origin.is_empty()).map(type_and_name) {
         *counts.entry(name.to_owned()).or_default() += 1;
     }
     counts

@@ -27,6 +27,17 @@ impl Labels {
         Ok(Self { path: path.to_owned(), names })
     }
 
+    /// For a model that does not tell its number of classes, where nothing would show that the names have shifted.
+    pub fn read_without_gaps(path: Option<&Path>) -> Result<Self> {
+        if let Some(path) = path.filter(|path| files::extension(path) != "json")
+            && let Some(blank) = files::read_text(path)?.trim_end().lines().position(|line| line.trim().is_empty())
+        {
+            let advice = "write a name such as N/A there if it stands for a class, and else delete it";
+            return Err(error!(InvalidData, "line {} of {} is blank: {advice}", blank + 1, path.display()));
+        }
+        Self::read(path)
+    }
+
     pub fn name(&self, class: i64) -> Option<&str> {
         self.names.get(usize::try_from(class).ok()?).map(String::as_str)
     }

@@ -6,12 +6,14 @@ mod compile;
 mod console;
 mod detect;
 mod devices;
+mod file_names;
 mod glow;
 mod graphs;
 mod inspect;
 mod labels;
 mod profile;
 mod run;
+mod scores;
 mod values;
 
 use std::ffi::OsString;

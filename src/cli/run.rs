@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::console;
-use super::values::{self, FileNames};
+use super::file_names::{FileNames, file_safe};
+use super::values;
 use crate::check;
 use crate::error::Result;
 use crate::executor::tensor_file::{self, Format};
@@ -78,7 +79,7 @@ impl Run {
         std::fs::create_dir_all(path).map_err(files::cannot_write(path))?;
         let mut names = FileNames::default();
         tensors.chunks(1).try_for_each(|one| {
-            let name = format!("{}.{}", names.unique(&values::file_safe(&one[0].0)), self.format.extension());
+            let name = format!("{}.{}", names.unique(&file_safe(&one[0].0)), self.format.extension());
             tensor_file::write(&path.join(name), self.format, one)
         })
     }

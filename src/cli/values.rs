@@ -40,8 +40,12 @@ pub fn read(ports: &[Port], arguments: &[PathBuf]) -> Result<Vec<Option<Value>>>
     }
     members.sort_by_key(|(place, _)| *place);
     for sequence in members.chunk_by(|a, b| a.0.0 == b.0.0) {
-        let tensors: Vec<Tensor> = sequence.iter().map(|(_, tensor)| tensor.clone()).collect();
-        values[sequence[0].0.0] = Some(Value::Sequence(tensors.into()));
+        let (port, found) = (sequence[0].0.0, Vec::from_iter(sequence.iter().map(|((_, position), _)| *position)));
+        let (name, is_whole) = (&ports[port].name, found.iter().copied().eq(0..found.len()));
+        check!(is_whole, InvalidName, "input {name:?}: expected tensors numbered 0, 1 and so on, found {found:?}")?;
+        let tensors = sequence.iter().map(|(_, tensor)| tensor.clone()).collect();
+        let earlier = values[port].replace(Value::Sequence(tensors));
+        check!(earlier.is_none(), InvalidName, "input {name:?} is given twice")?;
     }
     for tensor in unnamed {
         let surplus = || error!(InvalidName, "there are more tensors than inputs, which are {}", port_names(ports));
@@ -108,30 +112,4 @@ pub fn to_json(tensor: &Tensor) -> Result<Json> {
 /// With only the digits that float32 has.
 pub fn short(value: f64) -> Json {
     json!((value as f32).to_string().parse::<f64>().ok())
-}
-
-/// Makes the names of files from those of images and outputs, never the same one twice.
-#[derive(Default)]
-pub struct FileNames(std::collections::HashMap<String, usize>);
-
-impl FileNames {
-    /// Leaves room for an extension within the 255 bytes that file systems allow.
-    const LONGEST: usize = 200;
-
-    pub fn unique(&mut self, stem: &str) -> String {
-        let stem = &stem[..stem.floor_char_boundary(Self::LONGEST)];
-        // Some file systems ignore case.
-        let uses = self.0.entry(stem.to_lowercase()).and_modify(|uses| *uses += 1).or_insert(1);
-        if *uses == 1 {
-            stem.to_owned()
-        } else {
-            let next = format!("{stem}-{uses}");
-            self.unique(&next)
-        }
-    }
-}
-
-/// An output's name as a part of a file's name.
-pub fn file_safe(name: &str) -> String {
-    name.replace(|c: char| !c.is_alphanumeric(), "_")
 }

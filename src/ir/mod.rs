@@ -34,7 +34,7 @@ mod signature;
 mod text;
 mod view;
 
-pub use annotations::NodeOptions;
+pub use annotations::{NodeOptions, type_and_name};
 pub use builder::Builder;
 pub use evaluation::{Evaluation, NoRegions, RunRegions, ravel, unravel};
 pub use graph::{Graph, Node, NodeId, Region, Source, Stages, ValueId};

@@ -74,11 +74,11 @@ impl Backend {
         Ok(Graph::new(network, self.id.dialect, own_host.is_some()))
     }
 
-    /// A HostManager of its own for a graph that the options now in force would profile or quantize.
+    /// A HostManager apart from the shared one, for a graph that the options now in force would profile or quantize.
     fn inline_host(&self) -> Outcome<Option<Arc<HostManager>>> {
         let options = Options { host_handle: self.host.options().host_handle, ..GlowOnnxifiManager::get().options()? };
         let is_inline = QuantizationMode::of(&options)? != QuantizationMode::None;
-        Ok(is_inline.then(|| HostManager::new(&self.id.narrow(options))).transpose()?)
+        is_inline.then(|| GlowOnnxifiManager::get().inline_host(self.id.narrow(options))).transpose()
     }
 
     /// One line with a name and a number for each of the HostManager's counters and gauges.

@@ -25,6 +25,8 @@ pub struct GlowOnnxifiManager {
     events: HandleTable<Event>,
     /// Weak, so that a HostManager ends with the last backend or graph that uses it.
     hosts: Mutex<BTreeMap<HostKey, Weak<HostManager>>>,
+    /// Those of the graphs that profile or are quantized, by their options.
+    inline_hosts: Mutex<Vec<(Options, Weak<HostManager>)>>,
     /// What `onnxSetOption` has set, by keyword.
     settings: RwLock<BTreeMap<&'static str, String>>,
 }
@@ -48,6 +50,7 @@ impl GlowOnnxifiManager {
             graphs: HandleTable::new(),
             events: HandleTable::new(),
             hosts: Mutex::default(),
+            inline_hosts: Mutex::default(),
             settings: RwLock::default(),
         });
         &MANAGER
@@ -168,6 +171,18 @@ impl GlowOnnxifiManager {
     pub fn release_event(&self, handle: Handle) -> Outcome {
         self.events.remove(handle).ok_or_else(|| bad_event(handle))?.abandon();
         Ok(())
+    }
+
+    /// Inline graphs with equal options share a HostManager, so that none writes over the profile of another.
+    pub(super) fn inline_host(&self, options: Options) -> Outcome<Arc<HostManager>> {
+        let mut hosts = self.inline_hosts.lock();
+        hosts.retain(|(_, host)| host.strong_count() > 0);
+        if let Some(host) = hosts.iter().filter(|(own, _)| *own == options).find_map(|(_, host)| host.upgrade()) {
+            return Ok(host);
+        }
+        let host = HostManager::new(&options)?;
+        hosts.push((options, Arc::downgrade(&host)));
+        Ok(host)
     }
 
     /// The HostManager that all backends on the same devices share. The options count only if it has to be made.

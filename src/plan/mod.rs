@@ -134,11 +134,6 @@ impl Plan {
         Ok(())
     }
 
-    /// Whether all sizes follow from those of the inputs.
-    pub fn has_one_stage(&self) -> bool {
-        self.stages.len() == 1
-    }
-
     /// The bytes that each slot needs for the values whose shapes stage 0 gave.
     pub fn slot_bytes(&self, shapes: &[Shape]) -> impl Iterator<Item = (usize, usize)> {
         self.early_tenants.chunk_by(|a, b| a.0 == b.0).map(|tenants| {

@@ -59,11 +59,7 @@ impl Lease {
             // SAFETY: the handler only writes statics, and the C library unregisters it when this one unloads.
             unsafe { libc::pthread_atfork(None, None, Some(forget_workers)) };
         });
-        let threads = match threads {
-            0 => std::thread::available_parallelism().map_or(1, usize::from),
-            requested => requested,
-        };
-        let threads = threads.min(MAX_THREADS);
+        let threads = if threads == 0 { cores() } else { threads }.min(MAX_THREADS);
         LARGEST_REQUEST.fetch_max(threads, Ordering::Relaxed);
         LEASED_THREADS.set(Some(threads));
         LEASES.fetch_add(1, Ordering::SeqCst);
@@ -97,6 +93,11 @@ impl Drop for Lease {
             std::thread::sleep(Duration::from_micros(50));
         }
     }
+}
+
+/// The cores that affinity and the cgroup quota allow this process.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// How many threads a [`for_each`] from here may use: 1 without a lease or inside a task.

@@ -7,11 +7,16 @@ use super::copier::Copier;
 use super::layers::before_moves;
 use crate::error::Result;
 use crate::ir::ops::{Attention, Conv, ConvTranspose, Dequantize, MatMul, Softmax, Unary};
-use crate::ir::{Builder, Graph, Node, Source, ValueId};
+use crate::ir::{Builder, Graph, Node, Region, Source, ValueId};
 use crate::options::{HalfFormat, Options};
 use crate::tensor::DType;
 
 pub(super) fn clip_halves(graph: &Graph, options: &Options) -> Result<Graph> {
+    clip_body(graph, options, false)
+}
+
+/// The inputs and outputs of a region are not the model's.
+fn clip_body(graph: &Graph, options: &Options, is_region: bool) -> Result<Graph> {
     let max = match options.fp16_format {
         HalfFormat::Float16 => half::f16::MAX.to_f32(),
         HalfFormat::BFloat16 => half::bf16::MAX.to_f32(),
@@ -21,7 +26,7 @@ pub(super) fn clip_halves(graph: &Graph, options: &Options) -> Result<Graph> {
         let is_large = |tensor: &crate::tensor::Tensor| tensor.to_vec::<f32>().iter().any(|x| x.abs() > max);
         graph.tensor_type(value).is_ok_and(|ty| ty.dtype == DType::F32)
             && match graph.source(source) {
-                Source::Input(_) => !options.clip_fp16_skip_inputs,
+                Source::Input(_) => is_region || !options.clip_fp16_skip_inputs,
                 Source::Constant(tensor) => is_large(tensor),
                 Source::Node(node) => !is_bounded(&graph.nodes()[*node]),
             }
@@ -39,11 +44,16 @@ pub(super) fn clip_halves(graph: &Graph, options: &Options) -> Result<Graph> {
                 *input = clip(&mut copier.b, *input)?;
             }
         }
-        copier.copy(node, &inputs)?;
+        let mut node = node.clone();
+        if !node.op.regions().is_empty() {
+            let regions = node.op.regions().iter().map(|region| clip_body(region, options, true).map(Region::from));
+            node.op = node.op.with_regions(regions.collect::<Result<_>>()?)?;
+        }
+        copier.copy(&node, &inputs)?;
     }
     let mut outputs = copier.all(graph.outputs());
     for (new, &old) in outputs.iter_mut().zip(graph.outputs()) {
-        if may_overflow(old) && !(options.clip_quant_range_to_fp16 && is_dequantized(old)) {
+        if !is_region && may_overflow(old) && !(options.clip_quant_range_to_fp16 && is_dequantized(old)) {
             *new = clip(&mut copier.b, *new)?;
         }
     }

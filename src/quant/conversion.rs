@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::copier::Copier;
-use super::layers::{FloatLayer, Layer, Layers, before_moves, type_and_name};
+use super::layers::{FloatLayer, Layer, Layers, before_moves};
 use super::smoothing::Smoothing;
 use super::{Coded, Coding, Histogram, Profile, files, weights};
 use crate::error::{Context, Result};
 use crate::ir::ops::{BagPart, Conv, EmbeddingBag, Lookup, MatMul, Pool, PoolKind, Reduction, Unary};
-use crate::ir::{Builder, Graph, Node, NodeId, ValueId};
+use crate::ir::{Builder, Graph, Node, NodeId, ValueId, type_and_name};
 use crate::loader::{self, Model};
 use crate::options::{Calibration, IntegerWidth, Options};
 use crate::tensor::{Dim, Tensor};

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::ir::ops::{
     Conv, ConvTranspose, Dequantize, EmbeddingBag, MatMul, Recurrence, Reshape, RowFormat, Transpose,
 };
-use crate::ir::{Graph, Node, NodeId, Source, ValueId};
+use crate::ir::{Graph, Node, NodeId, Source, ValueId, type_and_name};
 use crate::loader::Model;
 use crate::tensor::{DType, Tensor};
 use crate::{error, opt};
@@ -128,11 +128,6 @@ pub(super) fn before_moves(graph: &Graph, mut value: ValueId) -> ValueId {
         value = node.inputs[0];
     }
     value
-}
-
-/// The operator's type and the node's name in an origin such as `Conv "stem"`.
-pub(super) fn type_and_name(origin: &str) -> (&str, &str) {
-    origin.split_once(" \"").map_or((origin, origin), |(kind, name)| (kind, name.strip_suffix('"').unwrap_or(name)))
 }
 
 /// Names tensors as Glow does: the legalized name of their node or input, and a number to tell them apart.

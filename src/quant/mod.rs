@@ -91,8 +91,10 @@ pub fn prepare(mut loaded: Loaded, options: &Options, recorder: Option<&Arc<Reco
     Ok(loaded)
 }
 
-/// Refuses the options that [`prepare`] would apply, for a compiled file, which is past that step.
+/// Refuses the options that work on a graph as it is loaded, for a compiled file, which is past that step.
 pub fn check_none_is_asked(options: &Options) -> Result<()> {
     let is_asked = QuantizationMode::of(options)? != QuantizationMode::None;
-    check!(!is_asked, InvalidOption, "a compiled model cannot be profiled or quantized; give its source")
+    check!(!is_asked, InvalidOption, "a compiled model cannot be profiled or quantized; give its source")?;
+    let clips = options.clip_fp16 || options.clip_quant_range_to_fp16 || options.clip_zero_scale_fp16;
+    check!(!clips, InvalidOption, "the clip options cannot change a compiled model; give them when compiling it")
 }

@@ -62,11 +62,13 @@ impl Recorder {
                     .products
                     .iter()
                     .map(|layer| (layer.input.clone(), Histogram::new(self.bins, layer.channels.unwrap_or(0))));
-                let profile = place.insert(Profile { hash: layers.hash, tensors: tensors.collect() });
+                let profile = Profile { hash: layers.hash, tensors: tensors.collect() };
+                files::check_may_replace(&path)?;
                 // A bad path fails now. An earlier profile stays until there is data to take its place.
                 if !path.exists() {
                     profile.write(&path)?;
                 }
+                place.insert(profile);
                 log::info!("recording a profile in {}", path.display());
             }
         }

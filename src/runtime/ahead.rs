@@ -32,7 +32,7 @@ impl HostManager {
     /// Optimizes and partitions a model for devices like these, and writes a file that loads like any model. Nothing
     /// is put on the devices.
     pub fn compile_to_file(&self, source: &ModelSource<'_>, path: &Path, saved: SavedWeights) -> Result<()> {
-        let source = &source.with_precision_of(self.options())?;
+        source.check_is_not(path)?;
         let name = path.file_name().and_then(|name| name.to_str());
         let data_name = format!("{}.data", name.ok_or_else(|| error!(Io, "{} is no file name", path.display()))?);
         let save = |model: Bytes, weights: Vec<Weight>| {
@@ -53,6 +53,7 @@ impl HostManager {
         source: &ModelSource<'_>,
         saved: SavedWeights,
     ) -> Result<CompiledModel> {
+        let source = &source.with_precision_of(self.options())?;
         let open = |weights: Vec<Weight>| match ONNXIFIModelLoader::open(model.clone(), weights, &source.options)? {
             Opened::Source { loaded, hints, deferred } => match quant::prepare(loaded, self.options(), None)? {
                 Loaded::Ready(model) => Ok((*model, hints, deferred)),

@@ -11,6 +11,7 @@ use crate::error;
 use crate::error::Result;
 use crate::ir::{Graph, Node};
 use crate::options::{DeviceKind, Options};
+use crate::pool;
 
 /// One device and the bytes of weights on it.
 pub struct Device {
@@ -82,7 +83,7 @@ impl Device {
             return Ok(driver::open_chosen(options)?.into_iter().zip(options.device_id..).map(gpu).collect());
         }
         let count = match (options.num_devices, options.num_threads) {
-            (0, 0) => std::thread::available_parallelism().map_or(1, usize::from),
+            (0, 0) => pool::cores(),
             (0, count) | (count, _) => count,
         };
         let kibibytes = if kind == DeviceKind::Cpu { options.cpu_memory } else { options.interpreter_memory };

@@ -1,11 +1,13 @@
 //! The YAML file that lists a HostManager's devices.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use serde_json::{Map, Value};
 
 use crate::error::{Context, Result};
-use crate::ir::Node;
+use crate::ir::{Node, type_and_name};
 use crate::options::DeviceKind;
 use crate::{check, error};
 
@@ -36,7 +38,7 @@ impl NodeFilter {
     pub fn allows(&self, node: &Node) -> bool {
         let is_listed = |list: &[String]| {
             let is_named = |name: &str| list.iter().any(|listed| listed.eq_ignore_ascii_case(name));
-            !list.is_empty() && (node.origin.split(' ').next().is_some_and(is_named) || is_named(&node.op.name()))
+            !list.is_empty() && (is_named(type_and_name(&node.origin).0) || is_named(&node.op.name()))
         };
         (self.supported.is_empty() || is_listed(&self.supported)) && !is_listed(&self.unsupported)
     }
@@ -47,7 +49,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<DeviceConfig>> {
     let devices = || {
         let size = path.metadata().map_err(unreadable)?.len();
         check!(size <= MAX_FILE_BYTES, InvalidOption, "expected at most {MAX_FILE_BYTES} bytes, found {size}")?;
-        let Value::Array(entries) = parse(&std::fs::read_to_string(path).map_err(unreadable)?)? else {
+        let Value::Array(entries) = parse(File::open(path).map_err(unreadable)?)? else {
             return Err(error!(InvalidOption, "expected a list of devices, each starting with \"- \""));
         };
         let count = entries.len();
@@ -61,8 +63,10 @@ pub(super) fn read(path: &Path) -> Result<Vec<DeviceConfig>> {
     devices().within(|| format!("the device file {}", path.display()))
 }
 
-fn parse(text: &str) -> Result<Value> {
-    serde_saphyr::from_str(text).map_err(|cause| error!(InvalidOption, "invalid YAML: {cause}"))
+fn parse(text: impl Read) -> Result<Value> {
+    let options = serde_saphyr::options! { with_snippet: false };
+    serde_saphyr::from_reader_with_options(text, options)
+        .map_err(|cause| error!(InvalidOption, "invalid YAML: {cause}"))
 }
 
 fn device(entry: Value) -> Result<DeviceConfig> {
@@ -74,7 +78,7 @@ fn device(entry: Value) -> Result<DeviceConfig> {
     let kind = DeviceKind::from_name(&backend).ok_or_else(unknown)?;
     // Glow writes the parameters as a block of text, which is YAML again.
     let parameters = match fields.0.remove("parameters").unwrap_or_default() {
-        Value::String(block) => parse(&block),
+        Value::String(block) => parse(block.as_bytes()),
         other => Ok(other),
     };
     let keys = ["supportedNodes", "nonSupportedNodes", "deviceMemory", "deviceId"];
@@ -124,7 +128,12 @@ impl Fields {
     }
 
     fn names(&mut self, key: &str) -> Result<Vec<String>> {
-        let list = self.text(key)?.unwrap_or_default();
+        let list = match self.0.get(key).and_then(Value::as_array) {
+            Some(items) => {
+                Vec::from_iter(items.iter().map(|item| item.as_str().map_or(item.to_string(), str::to_owned))).join(",")
+            }
+            None => self.text(key)?.unwrap_or_default(),
+        };
         let names = Vec::from_iter(list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned));
         match names.iter().find(|name| !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')) {
             Some(name) => {

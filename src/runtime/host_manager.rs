@@ -24,7 +24,7 @@ pub struct HostManager {
     pool: Lease,
     pub(super) statistics: Statistics,
     /// Set if every run is traced.
-    pub(super) recorder: Option<Recorder>,
+    pub(super) recorder: Option<Arc<Recorder>>,
     /// Set if every run adds to a quantization profile.
     pub(super) profiler: Option<Arc<quant::Recorder>>,
 }
@@ -41,7 +41,7 @@ impl HostManager {
         }
         log::info!("opened {devices:?} with {} thread(s)", pool.threads());
         let recorder =
-            (!options.trace_file.is_empty()).then(|| Recorder::new(options.trace_file.as_ref())).transpose()?;
+            (!options.trace_file.is_empty()).then(|| Recorder::of(options.trace_file.as_ref())).transpose()?;
         let (queue, statistics) = (PerProcess::new(new_queue(&options)), Statistics::default());
         let profiler = quant::Recorder::of(&options);
         Ok(Arc::new(Self { profiler, queue, options, devices, pool, statistics, recorder }))

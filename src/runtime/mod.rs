@@ -9,6 +9,7 @@ mod device;
 mod device_file;
 mod host_manager;
 mod loading;
+mod model_file;
 mod network;
 mod panic;
 mod plan;
@@ -27,11 +28,12 @@ pub use deferred::{
 };
 pub use device::Device;
 pub use host_manager::HostManager;
+pub use model_file::ModelFile;
 pub use network::{Network, Sizes};
 pub(crate) use panic::contain_panic;
 pub use queue::{Admission, DEFAULT_PRIORITY, Job, Priority, Ticket};
 pub use shards::{Shard, Sharded};
-pub use source::{BorrowedWeight, ModelFile, ModelSource};
+pub use source::{BorrowedWeight, ModelSource};
 pub use trace::{RunTrace, TraceEvent};
 
 /// The usual size of a main thread's stack, so that a model that runs on a caller also runs on our own threads.

@@ -152,27 +152,24 @@ impl Network {
         trace: Option<&mut Vec<OperatorTime>>,
     ) -> Result<()> {
         let began = (!sizes.is_short).then(Instant::now);
+        let mut run = |trace: Option<&mut Vec<OperatorTime>>| {
+            self.run_plan(Request { inputs, outputs, bindings: &sizes.bindings, trace })
+        };
         let result = match &self.host.recorder {
-            None => self.run_plan(sizes, inputs, outputs, trace),
-            Some(recorder) => recorder.record(trace, &mut |trace| self.run_plan(sizes, inputs, outputs, Some(trace))),
+            None => run(trace),
+            Some(recorder) => recorder.record(trace, &mut |trace| run(Some(trace))),
         };
         self.counters.count(result.is_ok(), began.map(|began| began.elapsed()));
         result?;
         self.host.profiler.as_ref().map_or(Ok(()), |profiler| profiler.save())
     }
 
-    fn run_plan<'data>(
-        &self,
-        sizes: &Sizes,
-        inputs: &[Input<'data>],
-        outputs: &mut [Output<'data>],
-        trace: Option<&mut Vec<OperatorTime>>,
-    ) -> Result<()> {
+    fn run_plan(&self, request: Request<'_, '_>) -> Result<()> {
         self.host.with_threads(|| match &self.compiled {
-            Compiled::Once(plan) => plan.run(Request { inputs, outputs, bindings: &sizes.bindings, trace }),
+            Compiled::Once(plan) => plan.run(request),
             Compiled::PerInput(variants) => {
-                let plan = variants.plan_for(inputs, &self.host)?;
-                plan.run(Request { inputs, outputs, bindings: &plan.signature.bind(inputs)?, trace })
+                let plan = variants.plan_for(request.inputs, &self.host)?;
+                plan.run(Request { bindings: &plan.signature.bind(request.inputs)?, ..request })
             }
         })
     }

@@ -6,20 +6,18 @@
 
 #![allow(unsafe_code, reason = "lends borrowed memory to the loaders")]
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::{DeferredWeights, WeightSource};
-use crate::error;
+use crate::check;
 use crate::error::{Context, Result};
 use crate::ir::{Quantization, Signature};
-use crate::loader::{Dialect, Hints, LoadOptions, ONNXIFIModelLoader, Weight};
+use crate::loader::{Hints, LoadOptions, ONNXIFIModelLoader, Weight};
 use crate::options::Options;
-use crate::tensor::{Buffer, DType, Tensor, map_file};
+use crate::tensor::{Buffer, DType, Tensor};
 
 /// A serialized model and what goes with it.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +29,8 @@ pub struct ModelSource<'a> {
     pub deferred: Option<DeferredWeights>,
     /// The user's own partitions and per-node options, which override the model's.
     pub hints: Hints,
+    /// The files that it was read from.
+    pub paths: &'a [PathBuf],
 }
 
 /// The value of the graph input or initializer of this name.
@@ -48,6 +48,13 @@ impl<'a> ModelSource<'a> {
     /// The model's ports, if it would load. Needs no weights.
     pub fn check(&self) -> Result<Signature> {
         self.lend(&|share| ONNXIFIModelLoader::check(share(self.bytes)?, &self.options))
+    }
+
+    /// Refuses to have a file of the model itself replaced, since it cannot be had back from what is made of it.
+    pub(crate) fn check_is_not(&self, output: &Path) -> Result<()> {
+        let target = output.canonicalize().ok();
+        let is_source = target.is_some() && self.paths.iter().any(|path| path.canonicalize().ok() == target);
+        check!(!is_source, InvalidOption, "{} is the model itself; write to another file", output.display())
     }
 
     /// The same source, with the loaders' precision options that `options` turn on.
@@ -73,7 +80,7 @@ impl<'a> ModelSource<'a> {
     }
 
     fn lend<T>(&self, build: &dyn Fn(Share<'a, '_>) -> Result<T>) -> Result<T> {
-        let from_copy = || build(&|bytes| Ok(Bytes::from_owner(Copied(Buffer::copy_of(bytes)?))));
+        let from_copy = || build(&|bytes| aligned_copy(bytes));
         // A loader may not be able to start again.
         let has_offline_weights = self.weights.iter().any(|weight| weight.bytes.is_none());
         if self.deferred.as_ref().is_some_and(|own| has_offline_weights || own.source != WeightSource::Reader(0)) {
@@ -108,67 +115,14 @@ impl AsRef<[u8]> for Loan {
     }
 }
 
+pub(super) fn aligned_copy(bytes: &[u8]) -> Result<Bytes> {
+    Ok(Bytes::from_owner(Copied(Buffer::copy_of(bytes)?)))
+}
+
 struct Copied(Buffer);
 
 impl AsRef<[u8]> for Copied {
     fn as_ref(&self) -> &[u8] {
         self.0.bytes()
     }
-}
-
-/// The contents of a model's file.
-pub struct ModelFile {
-    contents: Bytes,
-    options: LoadOptions,
-}
-
-impl ModelFile {
-    /// Opens an ONNX file, or a folder with a Caffe2 model as `predict_net` and `init_net`, each `.pb` or `.pbtxt`.
-    pub fn open(path: &Path) -> Result<Self> {
-        if path.is_dir() {
-            let find = |stem: &str| {
-                let mut names = ["pb", "pbtxt"].into_iter().map(|extension| path.join(stem).with_extension(extension));
-                names.find(|name| name.exists())
-            };
-            let missing = || error!(Io, "cannot read {}: it is a folder without a predict_net.pb", path.display());
-            return Self::open_caffe2(&find("predict_net").ok_or_else(missing)?, find("init_net").as_deref());
-        }
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let options =
-            LoadOptions { folder: Some(folder.to_owned()), file: Some(path.to_owned()), ..LoadOptions::default() };
-        Ok(Self { contents: read(path)?, options })
-    }
-
-    /// Opens a Caffe2 model, each net in binary or text form.
-    pub fn open_caffe2(predict_net: &Path, init_net: Option<&Path>) -> Result<Self> {
-        // A copy, since weights may point into it for longer than the file stays unchanged.
-        let init_net = init_net.map(|path| Buffer::copy_of(&read(path)?)).transpose()?;
-        let init_net = init_net.map(|copy| Bytes::from_owner(Copied(copy)));
-        let options = LoadOptions { dialect: Dialect::Caffe2, init_net, ..LoadOptions::default() };
-        Ok(Self { contents: read(predict_net)?, options })
-    }
-
-    /// The model, with external data in the file's folder.
-    pub fn source(&self) -> ModelSource<'_> {
-        ModelSource { bytes: &self.contents, options: self.options.clone(), ..ModelSource::default() }
-    }
-
-    /// The model's own weights whose names are `wanted`.
-    pub(super) fn weights(&self, wanted: &dyn Fn(&str) -> bool) -> Result<Vec<Weight>> {
-        ONNXIFIModelLoader::weights(self.contents.clone(), &self.options, wanted)
-    }
-}
-
-/// Maps a regular file and reads any other kind, such as a pipe.
-pub(super) fn read(path: &Path) -> Result<Bytes> {
-    let read = || -> std::io::Result<Bytes> {
-        let mut file = File::open(path)?;
-        if file.metadata()?.is_file() {
-            return map_file(&file);
-        }
-        let mut contents = Vec::new();
-        file.read_to_end(&mut contents)?;
-        Ok(contents.into())
-    };
-    read().map_err(|cause| error!(Io, "cannot read {}: {cause}", path.display()))
 }

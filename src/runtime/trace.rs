@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
@@ -87,10 +87,19 @@ pub(super) struct Recorder {
 }
 
 impl Recorder {
-    /// Writes an empty trace, so that a bad path shows now.
-    pub fn new(path: &Path) -> Result<Self> {
-        let recorder = Self { path: path.to_owned(), events: Mutex::default() };
-        recorder.write().map(|()| recorder)
+    /// All HostManagers that name one file share its recorder, since each would write over the others' events. A new
+    /// one writes an empty trace, so that a bad path shows now.
+    pub fn of(path: &Path) -> Result<Arc<Self>> {
+        static OPEN: Mutex<Vec<Weak<Recorder>>> = Mutex::new(Vec::new());
+        let (path, mut open) = (std::path::absolute(path).unwrap_or_else(|_| path.to_owned()), OPEN.lock());
+        open.retain(|recorder| recorder.strong_count() > 0);
+        if let Some(recorder) = open.iter().filter_map(Weak::upgrade).find(|recorder| recorder.path == path) {
+            return Ok(recorder);
+        }
+        let recorder = Arc::new(Self { path, events: Mutex::default() });
+        recorder.write()?;
+        open.push(Arc::downgrade(&recorder));
+        Ok(recorder)
     }
 
     /// Traces `run`, also for the caller if that has a `trace` of its own.
@@ -112,8 +121,9 @@ impl Recorder {
     }
 
     pub fn write(&self) -> Result<()> {
-        let json = chrome_json(&mut self.events.lock().iter());
-        replace_file(&self.path, &mut [json.as_bytes()].into_iter())
+        // Locked to the end, so that an older list cannot replace a newer one.
+        let events = self.events.lock();
+        replace_file(&self.path, &mut [chrome_json(&mut events.iter()).as_bytes()].into_iter())
     }
 }
 

@@ -13,6 +13,7 @@ mod file;
 mod mapping;
 mod minifloat;
 mod polynomial;
+mod safetensors;
 mod stored;
 mod symbol;
 mod value;

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from command import echo, glow, save, scene
+from command import THREE, echo, glow, save, scene
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -134,3 +134,11 @@ def test_what_cannot_work_is_refused():
         ("1,3,8,8", ["--std", "0"], "cannot be 0"),
     ]:
         assert message in glow("classify", "-m", echo(model), "a.png", *flags, status=1).stderr
+
+
+def test_a_blank_line_cannot_shift_the_labels_of_boxes():
+    Path("names.txt").write_text("person\n\ncar\n")
+    arguments = ("detect", "-m", echo("1, 1, 8, 8"), "--labels", "names.txt", THREE)
+    assert "line 2 of names.txt is blank" in glow(*arguments, status=1).stderr
+    Path("names.txt").write_text("person\nN/A\ncar\n\n")
+    glow(*arguments)

@@ -86,6 +86,8 @@ def test_sequences_are_numbered_tensors():
         "t.1": [10, 20, 30],
         "t.2": [10, 20],
     }
+    np.savez("gap.npz", **{"s.2": SHIFT, "s.0": X[0], "x": SHIFT[:2]})
+    assert "found [0, 2]" in glow("run", "-m", model, "gap.npz", status=1).stderr
 
 
 @pytest.mark.parametrize(

@@ -204,13 +204,16 @@ DEVICE_FILE = """\
 @pytest.mark.parametrize(
     "text",
     [
-        DEVICE_FILE,
-        "\ufeff---\n" + DEVICE_FILE.replace("\n", "\r\n") + "...",
-        DEVICE_FILE.replace("|", "").replace("CPU", "cpu").replace(",", ", "),
+        DEVICE_FILE.encode(),
+        DEVICE_FILE.encode("utf-16"),
+        ("\ufeff---\n" + DEVICE_FILE.replace("\n", "\r\n") + "...").encode(),
+        DEVICE_FILE.replace("|", "").replace("CPU", "cpu").replace(",", ", ").encode(),
+        DEVICE_FILE.replace('"Sigmoid,TopK"', "[Sigmoid, TopK]").encode(),
     ],
+    ids=range(5),
 )
 def test_the_device_file_decides_where_operators_run(tmp_path, text):
-    (tmp_path / "devices.yaml").write_bytes(text.encode())
+    (tmp_path / "devices.yaml").write_bytes(text)
     session = InferenceSession(WHOLE.SerializeToString(), load_device_configs=tmp_path / "devices.yaml")
     assert [step.operator for step in session.profile(clicks(), 1) if step.device == "plain0"] == ["Sigmoid"]
     assert_computes(session, WHOLE)

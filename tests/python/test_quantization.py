@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 import glow_onnxifi
 from glow_onnxifi import InferenceSession
 from glow_onnxifi.quantization import calibrate, error_report, save_qdq
+from models import serialized
 
 DIGITS = Path(__file__).parents[2] / "c-examples/digits/digits.onnx"
 SCHEMAS = ["asymmetric", "symmetric", "symmetric_with_uint8", "symmetric_with_power2_scale"]
@@ -268,6 +269,27 @@ def test_clipping_saturates_what_float16_cannot_hold():
     assert run(linear(eighth), x, **half, clip_fp16_skip_inputs=False)[0, 0] == pytest.approx(65504 / 8, 1e-3)
     with pytest.raises(glow_onnxifi.Error, match="clip_fp16 needs convert_to_fp16"):
         run(squared, x, clip_fp16=True)
+
+
+def test_clipping_reaches_into_control_flow():
+    model = serialized("""
+        scale (float[1, 2] x, bool go) => (float[1, 2] y) <float[2, 2] w = {0.125, 0, 0, 0.125}> {
+            y = If(go) <
+                then_branch = product () => (float[1, 2] p) { h = Neg(x) p = MatMul(h, w) },
+                else_branch = nothing () => (float[1, 2] q) { q = Identity(x) }
+            >
+        }
+    """)
+    session = InferenceSession(model, convert_to_fp16=True, clip_fp16=True)
+    (y,) = session.run(None, {"x": np.float32([[1e6, 0]]), "go": np.array(True)})
+    assert y[0, 0] == pytest.approx(-65504 / 8, 1e-3)
+
+
+@pytest.mark.parametrize("option", ["clip_fp16", "clip_quant_range_to_fp16", "clip_zero_scale_fp16"])
+def test_a_compiled_file_refuses_to_be_clipped_afterwards(tmp_path, option):
+    glow_onnxifi.compile_model(DIGITS, tmp_path / "compiled.onnx")
+    with pytest.raises(glow_onnxifi.InvalidArgumentError, match="give them when compiling"):
+        InferenceSession(tmp_path / "compiled.onnx", convert_to_fp16=True, **{option: True})
 
 
 def test_an_onnx_model_takes_its_real_scales_from_its_metadata():

@@ -65,7 +65,9 @@ fn run_on(session: &Session, shape: &[usize], x: &[f32]) -> Vec<Tensor> {
 #[test]
 fn a_folder_loads_in_binary_and_in_text_form() {
     let from_windows = format!("\u{FEFF}{}", PREDICT_NET.replace('\n', "\r\n"));
+    let with_returns = format!("# A comment.\n{PREDICT_NET}").replace('\n', "\r");
     for folder in [
+        folder("returns", &[("predict_net.pbtxt", with_returns.as_bytes()), ("init_net.pb", &binary(INIT_NET))]),
         folder("binary", &[("predict_net.pb", &binary(PREDICT_NET)), ("init_net.pb", &binary(INIT_NET))]),
         folder("text", &[("predict_net.pbtxt", PREDICT_NET.as_bytes()), ("init_net.pbtxt", INIT_NET.as_bytes())]),
         folder("mixed", &[("predict_net.pbtxt", from_windows.as_bytes()), ("init_net.pb", &binary(INIT_NET))]),

@@ -12,6 +12,9 @@ from ..session import InferenceSession
 
 Values = Mapping[str, Any]
 
+# A shard is a compiled model, which has these built in and refuses them.
+APPLIED_BY_CUTTING = dict.fromkeys(("clip_fp16", "clip_quant_range_to_fp16", "clip_zero_scale_fp16"), False)
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -60,7 +63,7 @@ class ShardHolder:
         files.check()
         for index, shard in shards.items():
             weights = files.path if shard.weights else None
-            self.sessions[index] = InferenceSession(shard.model, weights=weights, **options)
+            self.sessions[index] = InferenceSession(shard.model, weights=weights, **{**options, **APPLIED_BY_CUTTING})
         files.check()
 
     def weight_bytes(self) -> int:

@@ -9,12 +9,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::{io, process, thread};
 
 use parking_lot::Mutex;
 
 use super::driver::{Driver, Function};
+use crate::error;
 use crate::error::Result;
+use crate::output_file::replace_file;
 
 pub(super) struct KernelCache {
     folder: Option<PathBuf>,
@@ -58,8 +59,8 @@ impl KernelCache {
 
 fn compile(driver: &dyn Driver, source: &str, path: Option<&Path>, key: &str) -> Result<Arc<dyn Function>> {
     let binary = driver.compile(source).inspect_err(|_| log::debug!("this kernel did not compile:\n{source}"))?;
-    if let Some((path, Err(error))) = path.map(|path| (path, write(path, key, &binary))) {
-        log::warn!("cannot keep a compiled kernel in {}: {error}", path.display());
+    if let Some(Err(error)) = path.map(|path| write(path, key, &binary)) {
+        log::warn!("a compiled kernel is not kept: {error}");
     }
     driver.load(&binary)
 }
@@ -71,10 +72,9 @@ fn read(path: &Path, key: &str) -> Option<Vec<u8>> {
     (u64::from_le_bytes(*checksum) == digest(binary)).then(|| binary.to_vec())
 }
 
-fn write(path: &Path, key: &str, binary: &[u8]) -> io::Result<()> {
+fn write(path: &Path, key: &str, binary: &[u8]) -> Result<()> {
     // The files are code that will be run, so nobody else may put any there.
-    DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
-    let unfinished = path.with_extension(format!("{:x}", digest((process::id(), thread::current().id()))));
-    let written = fs::write(&unfinished, [&digest(binary).to_le_bytes(), key.as_bytes(), binary].concat());
-    written.and_then(|()| fs::rename(&unfinished, path)).inspect_err(|_| drop(fs::remove_file(&unfinished)))
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path));
+    made.map_err(|cause| error!(Io, "cannot make the folder of {}: {cause}", path.display()))?;
+    replace_file(path, &mut [&digest(binary).to_le_bytes(), key.as_bytes(), binary].into_iter())
 }

@@ -3,6 +3,7 @@
 //! Compiling a graph generates kernels for each node and uploads its weights. A run with new sizes *encodes* the
 //! graph into a list of commands; later runs with those sizes upload, replay that list and download.
 
+mod arena;
 mod cache;
 mod choice;
 mod device;

@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
+use super::arena::Arena;
 use super::driver::{Command, Queue};
-use super::encode::{Arena, Encoding};
+use super::encode::Encoding;
 use super::fault::{self, Record};
 use super::program::Program;
 use crate::backend::{OperatorTime, Request};

@@ -3,6 +3,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
+use crate::pool;
 use crate::simd::{self, Isa, MAX_LANES};
 
 /// Independent sums, enough to hide the latency of two multiply-add units.
@@ -25,7 +26,7 @@ pub fn peak_flops(threads: usize) -> f64 {
         rates.sort_by(f64::total_cmp);
         rates[TRIES / 2]
     };
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cores = pool::cores();
     std::thread::scope(|scope| {
         let others: Vec<_> = (1..threads.min(cores)).map(|_| scope.spawn(typical)).collect();
         typical() + others.into_iter().filter_map(|thread| thread.join().ok()).sum::<f64>()

@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 
 use crate::check;
-use crate::cli::classify::{ranked, softmax};
+use crate::cli::scores::{ranked, softmax};
 use crate::error::Result;
 use crate::executor::Region;
 use crate::ir::Port;

@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use super::console::{self, Progress};
+use super::file_names::{FileNames, file_safe};
 use super::labels::Labels;
-use super::values::{self, FileNames};
+use super::values;
 use crate::error::{Context, Error, Result};
 use crate::executor::tensor_file::{self, Format};
 use crate::executor::{Batch, Executor, Fit, ImageFlags, Item, PostProcessor, Preprocessing, Statistics, files};
@@ -62,7 +63,8 @@ impl Detect {
         let mut job = self.images.job(Preprocessing { statistics: Some(Statistics::none()), ..defaults.clone() })?;
         // The outputs of many detectors have no batch axis.
         job.batch_size.get_or_insert(1);
-        let (labels, progress) = (Labels::read(self.labels.as_deref())?, Progress::new(job.source.count()));
+        let (labels, progress) =
+            (Labels::read_without_gaps(self.labels.as_deref())?, Progress::new(job.source.count()));
         let report = Report { flags: &self, labels, progress, names: Mutex::default() };
         let mut executor = Executor::for_job(job);
         executor.register_post_processor(|| &report);
@@ -82,8 +84,7 @@ impl Detect {
 
 impl Report<'_> {
     fn new_file(&self, item: &Item, part: &str, extension: &str) -> PathBuf {
-        let stem =
-            format!("{}_{}", item.path().file_stem().unwrap_or_default().to_string_lossy(), values::file_safe(part));
+        let stem = format!("{}_{}", item.path().file_stem().unwrap_or_default().to_string_lossy(), file_safe(part));
         self.flags.output.join(format!("{}.{extension}", self.names.lock().unique(&stem)))
     }
 

@@ -11,9 +11,9 @@ use super::{LoaderFlags, dump};
 use crate::check;
 use crate::cli::bench::samples;
 use crate::cli::bench::timing::{Limit, Timing};
-use crate::cli::classify::{ranked, scores, scores_output, softmax};
 use crate::cli::console;
-use crate::cli::values::{self, FileNames};
+use crate::cli::file_names::{FileNames, file_safe};
+use crate::cli::scores::{ranked, scores, scores_output, softmax};
 use crate::error::Result;
 use crate::executor::{Batch, Executor, Feed, Job, PostProcessor, Source, files};
 use crate::tensor::Value;
@@ -99,7 +99,7 @@ impl Detector {
                 let stem = item.path().file_stem().unwrap_or_default().to_string_lossy();
                 for (output, port) in batch.signature.outputs.iter().enumerate() {
                     let tensor = batch.output_for(output, row)?;
-                    let name = names.lock().unique(&format!("{stem}_{}", values::file_safe(&port.name))) + ".txt";
+                    let name = names.lock().unique(&format!("{stem}_{}", file_safe(&port.name))) + ".txt";
                     files::write(Path::new(&name), dump::tensor(&tensor)?.as_bytes())?;
                     console::print_line(format_args!("\t{name}:{}", tensor.len()))?;
                 }

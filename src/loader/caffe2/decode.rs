@@ -36,6 +36,8 @@ pub fn binary_or_text(bytes: Bytes) -> Result<NetDef> {
     let invalid = |cause: &dyn std::fmt::Display| error!(InvalidProtobuf, "the text is not a Caffe2 net: {cause}");
     let text = str::from_utf8(&bytes).map_err(|cause| invalid(&cause))?.trim_start_matches('\u{FEFF}');
     wire::check_size(text.len())?;
+    // The parser ends a comment only at a line feed.
+    let text = &text.replace("\r\n", "\n").replace('\r', "\n");
     // The text parser recurses and allocates without limits of its own.
     check!(depth(text) <= MAX_DEPTH, InvalidProtobuf, "the text nests deeper than {MAX_DEPTH} levels")?;
     let cost = |byte| match byte {

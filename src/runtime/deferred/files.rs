@@ -6,12 +6,12 @@ use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use safetensors::{Dtype, SafeTensors};
+use safetensors::SafeTensors;
 
 use super::{DeferredWeightLoader, LoaderFactory, WeightInfo, WeightSource};
 use crate::error::{Context, Result};
 use crate::runtime::ModelFile;
-use crate::runtime::source::read;
+use crate::runtime::model_file::read;
 use crate::tensor::{DType, FileRange, Tensor};
 use crate::{check, error};
 
@@ -140,31 +140,9 @@ fn safetensors(path: &Path, wanted: &HashSet<String>) -> Result<Weights> {
     for (name, info) in entries {
         let (start, end) = info.data_offsets;
         let range = FileRange::new(Arc::clone(&file), (size_of::<u64>() + header_len + start) as u64, end - start);
-        let tensor = range.and_then(|range| Tensor::from_file(element_type(info.dtype)?, &info.shape, range));
+        let tensor =
+            range.and_then(|range| Tensor::from_file(DType::from_safetensors(info.dtype)?, &info.shape, range));
         weights.push_back((name.clone(), tensor.within(|| format!("weight {name:?}"))?));
     }
     Ok(weights)
-}
-
-fn element_type(dtype: Dtype) -> Result<DType> {
-    Ok(match dtype {
-        Dtype::BOOL => DType::Bool,
-        Dtype::U8 => DType::U8,
-        Dtype::I8 => DType::I8,
-        Dtype::U16 => DType::U16,
-        Dtype::I16 => DType::I16,
-        Dtype::U32 => DType::U32,
-        Dtype::I32 => DType::I32,
-        Dtype::U64 => DType::U64,
-        Dtype::I64 => DType::I64,
-        Dtype::F8_E5M2 => DType::F8E5M2,
-        Dtype::F8_E4M3 => DType::F8E4M3Fn,
-        Dtype::F8_E8M0 => DType::F8E8M0,
-        Dtype::F16 => DType::F16,
-        Dtype::BF16 => DType::BF16,
-        Dtype::F32 => DType::F32,
-        Dtype::F64 => DType::F64,
-        Dtype::C64 => DType::Complex64,
-        _ => return Err(error!(UnsupportedDataType, "the type {dtype} is not supported")),
-    })
 }

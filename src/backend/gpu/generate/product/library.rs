@@ -1,0 +1,103 @@
+//! Products and convolutions as calls of a vendor's library.
+
+use super::{Contraction, Form};
+use crate::backend::gpu::driver::{Axis, Convolution, Dialect, Precision, Problem, Product};
+use crate::backend::gpu::generate::tiles::Extent;
+use crate::backend::gpu::generate::{Buffer, PerRun, Recipe, Stage};
+use crate::ir::View;
+use crate::ir::ops::{Epilogue, Unary, Window};
+use crate::plan::nominal;
+use crate::tensor::Dim;
+
+/// The libraries' rates as shares of the float32 peak: for products and convolutions, then on tensor cores.
+const LIBRARY_EFFICIENCY: [[f64; 2]; 2] = [[0.72, 0.5], [2.2, 2.2]];
+
+impl Contraction<'_> {
+    pub(super) fn by_library(&self) -> Option<Recipe> {
+        let (site, mut recipe) = (self.site, Recipe { variant: "library".to_owned(), ..Recipe::default() });
+        let (precision, units) = (site.target.precision, site.target.device.compute_units);
+        if site.target.device.dialect != Dialect::Cuda {
+            return None;
+        }
+        // Libraries know only Relu. With any other activation, our own kernel applies the whole epilogue.
+        let is_fused = matches!(self.epilogue.activation, None | Some(Unary::Relu));
+        let fused = if is_fused { self.epilogue } else { Epilogue::default() };
+        let (problem, b) = match &self.form {
+            Form::Matrices { a, b } => (self.product_problem([a, b], fused)?, self.b.clone()),
+            Form::Windows { transposed: true, .. } => return None,
+            Form::Windows { window, .. } => (self.convolution_problem(window, fused), self.b.transposed(&[2, 3, 0, 1])),
+        };
+        let b = self.arranged(&mut recipe, &b);
+        let c = if is_fused { Buffer::Output } else { recipe.add_scratch(site.output_count() * 4) };
+        let addends = fused.bias_input().into_iter().chain(fused.residual_input()).map(Buffer::Input);
+        let buffers = [Buffer::Input(0), b, c.clone()].into_iter().chain(addends).collect();
+        recipe.stages.push(Stage::Library { problem, buffers });
+        if !is_fused {
+            recipe.add(self.finish_sums(c, &Dim::ONE, &site.output_count())?);
+        }
+        let is_convolution = matches!(self.form, Form::Windows { .. });
+        let efficiency = LIBRARY_EFFICIENCY[usize::from(precision != Precision::Float32)][usize::from(is_convolution)];
+        let cost = move |extent: Extent| {
+            extent.library_cost(units, efficiency) + if is_fused { 0.0 } else { extent.finishing_cost(1) }
+        };
+        let extent = self.extent_per_run();
+        recipe.cost = Some(Box::new(move |bindings| extent(bindings).map(cost)));
+        Some(recipe)
+    }
+
+    fn product_problem(&self, starts: [&View; 2], epilogue: Epilogue) -> Option<PerRun<Option<Problem>>> {
+        let [_, rows, columns, depth] = &self.extent;
+        let is_batched = |starts: &View, size: Dim| {
+            let own = View {
+                strides: View::dense(&starts.dims).strides.iter().map(|stride| stride * &size).collect(),
+                ..starts.clone()
+            };
+            let moves = |view: &View| {
+                (0..view.dims.len())
+                    .filter(|&axis| !view.dims[axis].is_one())
+                    .map(|axis| view.strides[axis].clone())
+                    .collect::<Vec<_>>()
+            };
+            if moves(starts).iter().all(|stride| *stride == Dim::ZERO) {
+                Some(false)
+            } else {
+                (moves(starts) == moves(&own)).then_some(true)
+            }
+        };
+        let batched = [is_batched(starts[0], rows * depth)?, is_batched(starts[1], depth * columns)?];
+        let (extent, precision) = (self.extent_per_run(), self.site.target.precision);
+        let (bias, residual, relu) = (epilogue.bias, epilogue.residual, epilogue.activation.is_some());
+        Some(Box::new(move |bindings| {
+            let Extent { batch, rows, columns, depth } = extent(bindings).filter(|extent| extent.depth > 0)?;
+            Some(Problem::Product(Product { batch, rows, columns, depth, batched, bias, residual, relu, precision }))
+        }))
+    }
+
+    fn convolution_problem(&self, window: &Window, epilogue: Epilogue) -> PerRun<Option<Problem>> {
+        let (input, output, window) = (self.site.dims(0).to_vec(), self.site.output_dims().to_vec(), window.clone());
+        let (groups, precision) = (nominal(&self.extent[0]), self.site.target.precision);
+        let (bias, residual, relu) = (epilogue.bias, epilogue.residual, epilogue.activation.is_some());
+        Box::new(move |bindings| {
+            let (input, output) =
+                (bindings.shape(&input).ok().filter(|shape| !shape.contains(&0))?, bindings.shape(&output).ok()?);
+            let axis = |(axis, (before, after)): (usize, (i64, i64))| {
+                let (kernel, stride, dilation) = (window.kernel[axis], window.strides[axis], window.dilations[axis]);
+                let (input, output) = (input[axis + 1], output[axis + 1]);
+                (before == after).then_some(Axis { input, output, kernel, stride, dilation, pad: before as usize })
+            };
+            let axes = window.resolve_pads(bindings).ok()?.into_iter().enumerate().map(axis).collect::<Option<_>>()?;
+            let (images, channels, filters) = (input[0], *input.last()?, *output.last()?);
+            Some(Problem::Convolution(Convolution {
+                images,
+                channels,
+                filters,
+                groups,
+                axes,
+                bias,
+                residual,
+                relu,
+                precision,
+            }))
+        })
+    }
+}

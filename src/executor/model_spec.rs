@@ -1,0 +1,69 @@
+//! The model that a command line names.
+
+use std::path::PathBuf;
+
+use bytes::Bytes;
+
+use super::files;
+use crate::error::{Context, Result};
+use crate::loader::{InputType, Loaded, ONNXIFIModelLoader};
+use crate::options::Options;
+use crate::runtime::{DeferredWeights, ModelFile, ModelSource};
+use crate::session::Session;
+use crate::{check, error, pool};
+
+/// A model's files and how to load them.
+#[derive(Clone, Debug)]
+pub struct ModelSpec {
+    /// One file or folder, or a Caffe2 predict net and its init net.
+    pub paths: Vec<PathBuf>,
+    /// What is known of a Caffe2 model's inputs.
+    pub inputs: Vec<InputType>,
+    /// The weights that a compiled model leaves out.
+    pub deferred_weights: Option<PathBuf>,
+    pub options: Options,
+}
+
+impl ModelSpec {
+    /// Loads and compiles.
+    pub fn open(&self) -> Result<Session> {
+        self.with_source(|source| Session::from_source(source, &self.options))
+    }
+
+    /// The graph as the loader builds it.
+    pub fn parse(&self) -> Result<Loaded> {
+        self.with_source(|source| {
+            ONNXIFIModelLoader::parse(Bytes::copy_from_slice(source.bytes), Vec::new(), &source.options)
+        })
+    }
+
+    /// Opens the files for `load`, and adds the model's name to its error.
+    pub fn with_source<T>(&self, load: impl FnOnce(&ModelSource<'_>) -> Result<T>) -> Result<T> {
+        let file = match &self.paths[..] {
+            [path] => {
+                let advice = match files::extension(path).as_str() {
+                    "tflite" => "TensorFlow Lite models are not supported; convert it to ONNX with tf2onnx",
+                    "onnxtxt" => "ONNX in text form is not supported; save it in binary form with onnx.save",
+                    "pt" | "pth" => "PyTorch's own files are not supported; export it with torch.onnx.export",
+                    _ => "",
+                };
+                check!(advice.is_empty(), UnsupportedVersion, "{}: {advice}", path.display())?;
+                ModelFile::open(path)?
+            }
+            [predict_net, init_net] => ModelFile::open_caffe2(predict_net, Some(init_net))?,
+            paths => return Err(error!(InvalidOption, "expected one model or two Caffe2 nets, found {}", paths.len())),
+        };
+        let mut source = file.source();
+        source.options.inputs.clone_from(&self.inputs);
+        source.deferred = self.deferred_weights.as_ref().map(DeferredWeights::from_path);
+        load(&source).within(|| self.paths[0].display())
+    }
+
+    /// The threads that the options allow.
+    pub fn threads(&self) -> usize {
+        match self.options.num_threads {
+            0 => pool::cores(),
+            threads => threads,
+        }
+    }
+}

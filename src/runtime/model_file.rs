@@ -1,0 +1,73 @@
+//! A model's files, opened for loading.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+
+use super::ModelSource;
+use super::source::aligned_copy;
+use crate::error;
+use crate::error::Result;
+use crate::loader::{Dialect, LoadOptions, ONNXIFIModelLoader, Weight};
+use crate::tensor::map_file;
+
+/// The contents of a model's file.
+pub struct ModelFile {
+    contents: Bytes,
+    options: LoadOptions,
+    paths: Vec<PathBuf>,
+}
+
+impl ModelFile {
+    /// Opens an ONNX file, or a folder with a Caffe2 model as `predict_net` and `init_net`, each `.pb` or `.pbtxt`.
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            let find = |stem: &str| {
+                let mut names = ["pb", "pbtxt"].into_iter().map(|extension| path.join(stem).with_extension(extension));
+                names.find(|name| name.exists())
+            };
+            let missing = || error!(Io, "cannot read {}: it is a folder without a predict_net.pb", path.display());
+            return Self::open_caffe2(&find("predict_net").ok_or_else(missing)?, find("init_net").as_deref());
+        }
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let options =
+            LoadOptions { folder: Some(folder.to_owned()), file: Some(path.to_owned()), ..LoadOptions::default() };
+        Ok(Self { contents: read(path)?, options, paths: vec![path.to_owned()] })
+    }
+
+    /// Opens a Caffe2 model, each net in binary or text form.
+    pub fn open_caffe2(predict_net: &Path, init_net: Option<&Path>) -> Result<Self> {
+        let paths = [predict_net].into_iter().chain(init_net).map(Path::to_owned).collect();
+        // A copy, since weights may point into it for longer than the file stays unchanged.
+        let init_net = init_net.map(|path| aligned_copy(&read(path)?)).transpose()?;
+        let options = LoadOptions { dialect: Dialect::Caffe2, init_net, ..LoadOptions::default() };
+        Ok(Self { contents: read(predict_net)?, options, paths })
+    }
+
+    /// The model, with external data in the file's folder.
+    pub fn source(&self) -> ModelSource<'_> {
+        let Self { contents, options, paths } = self;
+        ModelSource { bytes: contents, options: options.clone(), paths, ..ModelSource::default() }
+    }
+
+    /// The model's own weights whose names are `wanted`.
+    pub(super) fn weights(&self, wanted: &dyn Fn(&str) -> bool) -> Result<Vec<Weight>> {
+        ONNXIFIModelLoader::weights(self.contents.clone(), &self.options, wanted)
+    }
+}
+
+/// Maps a regular file and reads any other kind, such as a pipe.
+pub(super) fn read(path: &Path) -> Result<Bytes> {
+    let read = || -> std::io::Result<Bytes> {
+        let mut file = File::open(path)?;
+        if file.metadata()?.is_file() {
+            return map_file(&file);
+        }
+        let mut contents = Vec::new();
+        file.read_to_end(&mut contents)?;
+        Ok(contents.into())
+    };
+    read().map_err(|cause| error!(Io, "cannot read {}: {cause}", path.display()))
+}
