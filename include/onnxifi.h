@@ -462,7 +462,8 @@ onnxStatus onnxWaitEventFor(onnxEvent event,
 // Releases an event. A run that it ends goes on; runs that it fences fail unless it has been signalled.
 ONNXIFI_PUBLIC onnxStatus onnxReleaseEvent(onnxEvent event);
 
-// Finds an extension under its name followed by `Function`. Those for options, loaders and errors need no ID.
+// Finds an extension under its name followed by `Function`. Those for options, loaders, errors and priority
+// need no ID.
 ONNXIFI_PUBLIC
 onnxStatus onnxGetExtensionFunctionAddress(onnxBackendID backendID,
                                            const char *name,
@@ -508,6 +509,10 @@ onnxStatus onnxSetIOAndRunGraph(onnxGraph graph,
                                 const struct onnxTensorDescriptorV1 *outputDescriptors,
                                 struct onnxMemoryFenceV1 *outputFence,
                                 struct onnxTraceEventList *traceEvents);
+
+// Extension: sets the priority of the runs that the calling thread starts from now on, on any graph. In a queue the
+// smallest value goes first. Every thread begins with 0.
+ONNXIFI_PUBLIC onnxStatus onnxGlowSetRunPriority(uint64_t priority);
 
 // Releases a graph, and blocks until every run that it has accepted has ended.
 ONNXIFI_PUBLIC onnxStatus onnxReleaseGraph(onnxGraph graph);
@@ -590,6 +595,7 @@ ONNXIFI_POINTER_TO(onnxGlowGetGraphInputs);
 ONNXIFI_POINTER_TO(onnxGlowGetGraphOutputs);
 ONNXIFI_POINTER_TO(onnxGlowGetOutputShapes);
 ONNXIFI_POINTER_TO(onnxGlowGetStatistics);
+ONNXIFI_POINTER_TO(onnxGlowSetRunPriority);
 ONNXIFI_POINTER_TO(onnxGlowRegisterWeightLoader);
 ONNXIFI_POINTER_TO(onnxGlowSelectWeightLoader);
 #endif
