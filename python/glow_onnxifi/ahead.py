@@ -1,6 +1,7 @@
 """Compiling ahead of time."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Literal
 
@@ -25,4 +26,6 @@ def compile_model(
     parameters are those of `InferenceSession`.
     """
     source = source_of(model, external_data_folder, None, partitions, node_options)
-    compile_to_file(source, os.fspath(output), weights, [(name, str(value)) for name, value in options.items()])
+    settings = [(name, str(value)) for name, value in options.items()]
+    for line in compile_to_file(source, os.fspath(output), weights, settings):
+        warnings.warn(line, stacklevel=2)

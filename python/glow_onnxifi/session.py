@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -51,6 +52,8 @@ class InferenceSession(NativeSession):
             raise InvalidArgumentError("external_data_folder is for a model given as bytes; a file uses its own folder")
         self._settings = {**implied_options(self._session_options, providers, provider_options), **options}
         self._start()
+        for line in self._left_in_float():
+            warnings.warn(line, stacklevel=2)
 
     def _start(self) -> None:
         settings = [(name, str(value)) for name, value in (granted_options() | self._settings).items()]

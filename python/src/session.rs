@@ -109,6 +109,10 @@ impl NativeSession {
         Ok((loaded.selected(py, outputs, &selection)?, steps.collect()))
     }
 
+    fn _left_in_float(&self) -> Result<Vec<String>> {
+        Ok(self.loaded()?.session.signature().left_in_float.clone())
+    }
+
     /// The inputs and the outputs.
     fn _ports(&self) -> Result<[Vec<Description>; 2]> {
         let signature = self.loaded()?.session.signature();

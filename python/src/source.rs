@@ -53,14 +53,14 @@ fn partition((name, kind, devices, nodes): Partition) -> Result<AssignedPartitio
     Ok(AssignedPartition { name, kind: kind.map(parse).transpose()?, devices, nodes })
 }
 
-/// Writes a model that is compiled ahead of time.
+/// Writes a model that is compiled ahead of time, and returns a line for each layer that stays in float.
 #[pyfunction]
 pub fn compile_to_file(
     source: Source<'_>,
     path: PathBuf,
     weights: &str,
     settings: Vec<(String, String)>,
-) -> Result<()> {
+) -> Result<Vec<String>> {
     let saved = match weights {
         "inside" => SavedWeights::Inside,
         "beside" => SavedWeights::Beside,

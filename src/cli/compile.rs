@@ -101,7 +101,8 @@ impl Compile {
 
 pub fn write(model: &ModelSpec, path: &Path, saved: SavedWeights) -> Result<()> {
     let host = HostManager::new(&model.options)?;
-    model.with_source(|source| host.compile_to_file(source, path, saved))?;
+    let layers = model.with_source(|source| host.compile_to_file(source, path, saved))?;
+    layers.iter().for_each(|layer| console::note(format_args!("note: {layer}")));
     announce(path)
 }
 

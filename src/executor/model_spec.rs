@@ -1,5 +1,6 @@
 //! The model that a command line names.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use bytes::Bytes;
@@ -25,9 +26,11 @@ pub struct ModelSpec {
 }
 
 impl ModelSpec {
-    /// Loads and compiles.
+    /// Loads and compiles, and tells standard error of the layers that cannot be quantized.
     pub fn open(&self) -> Result<Session> {
-        self.with_source(|source| Session::from_source(source, &self.options))
+        let session = self.with_source(|source| Session::from_source(source, &self.options))?;
+        session.signature().left_in_float.iter().for_each(|layer| _ = writeln!(io::stderr(), "note: {layer}"));
+        Ok(session)
     }
 
     /// The graph as the loader builds it.

@@ -40,6 +40,9 @@ pub struct Signature {
     /// The names that the model gives its symbolic sizes, by ascending symbol.
     pub symbol_names: Vec<(Symbol, String)>,
     pub metadata: Arc<Metadata>,
+    /// A sentence for each layer that `load_profile` could not quantize.
+    #[serde(skip)]
+    pub left_in_float: Vec<String>,
 }
 
 /// What a model says about itself.

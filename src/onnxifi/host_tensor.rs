@@ -204,8 +204,7 @@ impl Descriptor<'_> {
     pub(super) fn check_usable(&self) -> Outcome {
         self.check_present()?;
         let (name, dtype, address) = (&self.name, self.tensor.dtype(), self.tensor.address);
-        let parts = if matches!(dtype, DType::Complex64 | DType::Complex128) { 2 } else { 1 };
-        if self.tensor.layout.bytes == 0 || address.is_multiple_of(dtype.size() / parts) {
+        if self.tensor.layout.bytes == 0 || address.is_multiple_of(dtype.alignment()) {
             return Ok(());
         }
         Err(failure!(

@@ -76,7 +76,9 @@ pub fn prepare(mut loaded: Loaded, options: &Options, recorder: Option<&Arc<Reco
     if mode == QuantizationMode::Quantize {
         let options = options.clone();
         loaded = loaded.map(move |model| {
-            model.graph = Conversion::new(model, &options)?.quantized_graph()?;
+            let conversion = Conversion::new(model, &options)?;
+            model.graph = conversion.quantized_graph()?;
+            model.signature.left_in_float = conversion.left_in_float().iter().map(FloatLayer::to_string).collect();
             Ok(())
         })?;
     }

@@ -30,18 +30,18 @@ pub enum SavedWeights {
 
 impl HostManager {
     /// Optimizes and partitions a model for devices like these, and writes a file that loads like any model. Nothing
-    /// is put on the devices.
-    pub fn compile_to_file(&self, source: &ModelSource<'_>, path: &Path, saved: SavedWeights) -> Result<()> {
+    /// is put on the devices. Gives a sentence for each layer that `load_profile` could not quantize.
+    pub fn compile_to_file(&self, source: &ModelSource<'_>, path: &Path, saved: SavedWeights) -> Result<Vec<String>> {
         source.check_is_not(path)?;
         let name = path.file_name().and_then(|name| name.to_str());
         let data_name = format!("{}.data", name.ok_or_else(|| error!(Io, "{} is no file name", path.display()))?);
         let save = |model: Bytes, weights: Vec<Weight>| {
-            let encoded =
-                self.optimize(model, weights, source, saved)?.encode(&data_name, saved == SavedWeights::Beside)?;
+            let compiled = self.optimize(model, weights, source, saved)?;
+            let encoded = compiled.encode(&data_name, saved == SavedWeights::Beside)?;
             if !encoded.data.is_empty() {
                 replace_file(&path.with_file_name(&data_name), &mut encoded.data.iter().map(|piece| &piece[..]))?;
             }
-            replace_file(path, &mut [&encoded.model[..]].into_iter())
+            replace_file(path, &mut [&encoded.model[..]].into_iter()).map(|()| compiled.signature.left_in_float)
         };
         contain_panic(|| self.with_threads(|| source.load(&save)))?
     }

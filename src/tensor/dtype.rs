@@ -89,6 +89,12 @@ impl DType {
         self.bits().div_ceil(8)
     }
 
+    /// What an element's address must be a multiple of: the size of a number, of which a complex one has two.
+    #[inline]
+    pub const fn alignment(self) -> usize {
+        if matches!(self, Self::Complex64 | Self::Complex128) { self.size() / 2 } else { self.size() }
+    }
+
     pub fn is_float(self) -> bool {
         self.facts().2 == Class::Float
     }

@@ -30,7 +30,7 @@ pub(super) fn check_length(dtype: DType, shape: &[usize], found: usize) -> Resul
 
 fn check_layout(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<()> {
     check_length(dtype, shape, bytes.len())?;
-    let alignment = if matches!(dtype, DType::Complex64 | DType::Complex128) { dtype.size() / 2 } else { dtype.size() };
+    let alignment = dtype.alignment();
     let aligned = bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(alignment);
     check!(aligned, InvalidData, "a buffer of {dtype} must start at a multiple of {alignment} bytes")
 }

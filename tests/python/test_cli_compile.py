@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from command import SEVEN, THREE, glow, json_lines
+from command import SEVEN, THREE, glow, json_lines, save
 from models import DIGITS
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -76,3 +76,17 @@ def test_model_compiler():
     glow("model-compiler", f"-model={DIGITS}", "-backend=CPU", "-o=compiled.onnx")
     assert classes("compiled.onnx") == [3, 7]
     assert "compile -o" in glow("model-compiler", f"-model={DIGITS}", "-emit-bundle=out", status=1).stderr
+
+
+def test_a_layer_that_stays_in_float_is_noted():
+    model = save("""
+        pair (float[1, 1, 2] x) => (float[1, 1, 2] y) <float[1, 1, 1] w = {2}> {
+            h = Conv(x, w)
+            y = ConvTranspose(h, w)
+        }""")
+    np.save("x.npy", np.float32([[[1, 2]]]))
+    glow("profile", "-m", model, "x.npy", "-o", "profile.yaml")
+    for command in (["run", "x.npy"], ["compile", "-o", "int8.onnx"]):
+        assert (
+            'ConvTranspose "y" stays in float' in glow(*command, "-m", model, "--load-profile", "profile.yaml").stderr
+        )

@@ -123,6 +123,14 @@ def test_a_file_with_weights_needs_nothing_else(tmp_path, weights, files):
     assert_computes(InferenceSession(tmp_path / "model.onnx"), model, IMAGE)
 
 
+def test_the_weights_of_another_compilation_are_refused(tmp_path):
+    for seed in (0, 1):
+        compile_model(trained(CONVOLUTIONS, seed)[0].SerializeToString(), tmp_path / f"{seed}.onnx", weights="beside")
+    (tmp_path / "1.onnx.data").replace(tmp_path / "0.onnx.data")
+    with pytest.raises(glow.InvalidModelError, match="belongs to another compilation"):
+        InferenceSession(tmp_path / "0.onnx")
+
+
 def test_a_value_that_is_compiled_in_cannot_change_unnoticed(tmp_path):
     model, weights = trained(ATTENTION, 0)
     compile_model(model.SerializeToString(), tmp_path / "model.onnx", weights="omitted")

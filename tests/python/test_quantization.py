@@ -175,6 +175,10 @@ def test_a_layer_that_stays_in_float_is_announced(profile):
     calibrate(model, [{"x": x}], profile)
     line = 'ConvTranspose "up" stays in float: the operator has no integer kernel'
     assert error_report(model, profile, [{"x": x}]).left_in_float == [line]
+    with pytest.warns(UserWarning, match=line):
+        run(model, x, load_profile=profile)
+    with pytest.warns(UserWarning, match=line):
+        glow_onnxifi.compile_model(model, Path(profile).with_name("compiled.onnx"), load_profile=profile)
     with pytest.raises(glow_onnxifi.UnsupportedError, match=line):
         run(model, x, load_profile=profile, assert_all_nodes_quantized=True)
 

@@ -69,7 +69,7 @@ pub fn decode(file: Bytes) -> Result<Tensor> {
     let code = descriptor.trim_start_matches(['<', '>', '|', '=']);
     let characters = code.strip_prefix('U').and_then(|count| count.parse::<u32>().ok()).filter(|&count| count > 0);
     let (dtype, size, word) = match (TYPES.iter().find(|(known, _)| *known == code), characters) {
-        (Some(&(_, dtype)), _) => (dtype, dtype.size(), dtype.size() / if dtype.is_numeric() { 1 } else { 2 }),
+        (Some(&(_, dtype)), _) => (dtype, dtype.size(), dtype.alignment()),
         (_, Some(characters)) => (DType::String, 4 * characters as usize, 4),
         _ => return Err(error!(UnsupportedDataType, "expected numbers or str, found the NumPy type {descriptor:?}")),
     };

@@ -20,6 +20,7 @@ use super::onnx::proto::{GraphProto, ModelProto};
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Partitioned, Requirement, Signature, Wire};
+use crate::tensor::Tensor;
 
 /// Raise it when a stored type changes in a way that `text` does not show.
 const VERSION: u32 = 1;
@@ -72,6 +73,13 @@ fn checksum(graph: &GraphProto) -> u32 {
         sum.update(&graph.encode_to_vec());
     }
     sum.finalize()
+}
+
+/// The `doc_string` of a tensor whose elements are in the file beside the model.
+fn seal_of(tensor: &Tensor) -> String {
+    let seal = format!("CRC-32 {:08x}", crc32fast::hash(tensor.bytes()));
+    tensor.release_pages();
+    seal
 }
 
 fn map_keys_name(output: usize) -> String {

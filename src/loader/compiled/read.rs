@@ -12,6 +12,7 @@ use crate::loader::onnx::external::ExternalData;
 use crate::loader::onnx::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto};
 use crate::loader::onnx::{hints, tensors};
 use crate::loader::{AssignedPartition, LoadOptions};
+use crate::tensor::Tensor;
 use crate::{check, error};
 
 pub fn read(model: ModelProto, options: &LoadOptions) -> Result<CompiledModel> {
@@ -34,9 +35,8 @@ pub fn read(model: ModelProto, options: &LoadOptions) -> Result<CompiledModel> {
         (ExternalData::new(options), |name: &str| graph.initializer.iter().find(|own| own.name() == name));
     let Interface { mut signature, weights, requirements, outputs, parts: wiring } = record(initializer(INTERFACE))?;
     for (position, port) in signature.outputs.iter_mut().enumerate() {
-        port.map_keys = initializer(&map_keys_name(position))
-            .map(|keys| tensors::dense(keys, &external)?.detached())
-            .transpose()?;
+        port.map_keys =
+            initializer(&map_keys_name(position)).map(|keys| read_tensor(keys, &external)?.detached()).transpose()?;
     }
     let places = hints::partitions(&model.metadata_props)?;
     let bodies: Vec<_> = graph
@@ -76,7 +76,7 @@ fn read_graph(proto: &GraphProto, external: &ExternalData) -> Result<Graph> {
     let mut values: HashMap<&str, ValueId> =
         proto.input.iter().map(|input| input.name()).zip(b.inputs().to_vec()).collect();
     for constant in &proto.initializer[1..] {
-        values.insert(constant.name(), b.constant(tensors::dense(constant, external)?));
+        values.insert(constant.name(), b.constant(read_tensor(constant, external)?));
     }
     let find = |values: &HashMap<&str, ValueId>, name: &str| {
         values.get(name).copied().ok_or_else(|| damaged(format!("nothing defines {name:?}")))
@@ -94,6 +94,12 @@ fn read_graph(proto: &GraphProto, external: &ExternalData) -> Result<Graph> {
     }
     let outputs = proto.output.iter().map(|output| find(&values, output.name())).collect::<Result<Vec<_>>>()?;
     Ok(b.finish(&outputs).with_node_options(Arc::new(node_options)))
+}
+
+fn read_tensor(proto: &TensorProto, external: &ExternalData) -> Result<Tensor> {
+    let tensor = tensors::dense(proto, external)?;
+    let is_sound = proto.doc_string.as_ref().is_none_or(|seal| *seal == super::seal_of(&tensor));
+    is_sound.then_some(tensor).ok_or_else(|| damaged("its .data file has changed, or belongs to another compilation"))
 }
 
 fn read_operator(node: &NodeProto, external: &ExternalData) -> Result<Arc<dyn Operator>> {
