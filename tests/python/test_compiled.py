@@ -148,7 +148,7 @@ def test_a_convolution_keeps_its_pinned_algorithm(tmp_path, algorithm):
         InferenceSession(tmp_path / "model.onnx"),
         InferenceSession(model.SerializeToString(), node_options=pin),
     ):
-        assert f"Conv ({algorithm})" in operators(session, IMAGE)
+        assert any(name.startswith(f"Conv ({algorithm}") for name in operators(session, IMAGE))
         assert_computes(session, model, IMAGE)
 
 

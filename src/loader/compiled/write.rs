@@ -168,7 +168,7 @@ impl Writer<'_> {
                 proto.set_data_location(DataLocation::External);
                 proto.external_data =
                     vec![entry("location", file), entry("offset", self.data_len), entry("length", bytes.len())];
-                proto.doc_string = Some(super::seal_of(tensor));
+                proto.doc_string = Some(super::seal_of(tensor).into());
                 self.data_len += bytes.len();
                 self.data.push(bytes);
             }
