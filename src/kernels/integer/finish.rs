@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::engine::Results;
 use super::folded::{Folded, within};
 use crate::kernels::activation::Activation;
 use crate::kernels::{lanes, math};
@@ -110,19 +111,13 @@ impl<'a> Destination<'a> {
         Self { finish, folded: Folded::of(finish), out: SharedOutput::new(out), rows, columns }
     }
 
-    /// Asks for the bytes that finishing a block will touch, which arrive while its sums are computed.
+    /// The first lines that finishing touches, from this place down.
     #[inline]
-    pub fn prefetch(&self, block: &Block) {
-        let bytes = self.finish.outcome.bytes();
-        let (addend, out) = (self.folded.as_ref().and_then(Folded::addend), self.out.as_mut_ptr());
-        for index in block.rows.clone().map(|row| row * self.columns + block.columns.start) {
-            for at in (0..block.columns.len() * bytes).step_by(simd::CACHE_LINE) {
-                simd::prefetch(out.wrapping_add(index * bytes + at));
-            }
-            if let Some(addend) = addend {
-                simd::prefetch(addend.as_ptr().wrapping_add(index));
-            }
-        }
+    pub fn results(&self, row: usize, column: usize) -> Results {
+        let (bytes, out) = (self.finish.outcome.bytes(), self.out.as_mut_ptr().cast_const());
+        let addend = self.folded.as_ref().and_then(Folded::addend).map_or(out, <[u8]>::as_ptr);
+        let lines = [out, addend].map(|start| start.wrapping_add((row * self.columns + column) * bytes));
+        Results { lines, pitch: self.columns * bytes }
     }
 
     /// Finishes a block, and leaves `sums` dirty.

@@ -5,14 +5,16 @@
 
 use std::ops::Range;
 
-use super::engine::{STEP_BYTES, TILE_COLUMNS, TILE_ROWS, Tile};
+use super::engine::{STEP_BYTES, TILE_COLUMNS, TILE_ROWS};
 use super::finish::{Block, Destination, Finish};
-use super::panels::{Panel, Panels};
+use super::panels::Panels;
 use crate::pool;
-use crate::simd::{self, CACHE_LINE, Level};
+use crate::simd::{self, Level};
 
 /// The most rows in a task.
-const BLOCK_ROWS: usize = if cfg!(test) { 18 } else { 216 };
+const BLOCK_ROWS: usize = if cfg!(test) { 30 } else { 216 };
+/// The tiles whose sums are finished together. One alone would mostly wait for its last, long chain of operations.
+const FINISHED_TILES: usize = if cfg!(test) { 3 } else { 5 };
 /// The multiply-adds that are worth handing to another thread.
 const GRAIN: usize = if cfg!(test) { 1 << 8 } else { 1 << 19 };
 /// How much dearer a byte from another core is than one of the weights, which are fetched ahead.
@@ -63,15 +65,13 @@ pub(super) struct Centering<'a> {
     pub asymmetry: Option<(&'a Panels, &'a [i32])>,
 }
 
-#[repr(align(64))]
-struct Sums([i32; TILE_ROWS * TILE_COLUMNS]);
-
 struct Product<'a> {
     level: Level,
     left: &'a Left<'a>,
     right: &'a Panels,
     centering: Centering<'a>,
     out: Destination<'a>,
+    has_few_blocks: bool,
 }
 
 pub(super) fn multiply(left: &Left<'_>, right: &Panels, centering: Centering<'_>, finish: &Finish<'_>, out: &mut [u8]) {
@@ -101,81 +101,59 @@ pub(super) fn multiply(left: &Left<'_>, right: &Panels, centering: Centering<'_>
     let blocks = rows.div_ceil(block_rows).next_multiple_of(threads / column_parts);
 
     let out = Destination::new(finish, out, rows, right.columns());
-    let product = Product { level: simd::level(), left, right, centering, out };
+    let product = Product { level: simd::level(), left, right, centering, out, has_few_blocks: blocks <= 2 * threads };
     let task = |task: usize| {
-        product.run(pool::split(rows, blocks, task % blocks), pool::split(panels, column_parts, task / blocks));
+        let (rows, panels) = (pool::split(rows, blocks, task % blocks), pool::split(panels, column_parts, task / blocks));
+        pool::with_scratch(FINISHED_TILES * TILE_ROWS * TILE_COLUMNS, |sums| product.run(rows, panels, sums));
     };
     if threads == 1 { (0..blocks).for_each(task) } else { pool::for_each(blocks * column_parts, task) }
 }
 
 impl Product<'_> {
-    fn run(&self, rows: Range<usize>, panels: Range<usize>) {
+    fn run(&self, rows: Range<usize>, panels: Range<usize>, sums: &mut [i32]) {
         let (mut starts, mut row_sums) = ([0; BLOCK_ROWS], [0; BLOCK_ROWS]);
         let starts = &mut starts[..rows.len()];
         self.left.locate(rows.start, starts);
-        let (mut sums, mut initial) = (Sums([0; _]), [0; TILE_COLUMNS]);
-        let (tiles, mut summed_group) = (rows.len().div_ceil(self.right.engine.rows), None);
-        if tiles == 0 {
-            return;
-        }
-        // Rows are spread evenly, since a tile of one or two runs far below the peak.
-        let (short, longer) = (rows.len() / tiles, rows.len() % tiles);
-        let part = |tile: usize| tile * short + tile.min(longer)..(tile + 1) * short + longer.min(tile + 1);
+        let (engine, mut initial, mut summed_group) = (&self.right.engine, [0; TILE_COLUMNS], None);
+        let batch_len = FINISHED_TILES * engine.rows;
+        assert!(batch_len * TILE_COLUMNS <= sums.len());
+        // The last batch takes what would be too few rows for a tile of their own.
+        let batches = || {
+            let (len, spare) = (starts.len(), 2 * engine.rows);
+            let end = move |start: usize| if len - start <= batch_len { len } else { start + batch_len.min(len - start - spare) };
+            std::iter::successors(Some(0..end(0)), move |last| (last.end < len).then(|| last.end..end(last.end)))
+        };
 
         for panel in &self.right.list[panels] {
+            let left = (&self.left.bytes[panel.group * self.left.group_stride..], self.left.runs);
             if let Some((ones, _)) = self.centering.asymmetry
                 && summed_group.replace(panel.group) != Some(panel.group)
             {
-                for part in (0..tiles).map(part) {
-                    self.sum(ones, &ones.list[0], panel.group, &starts[part.clone()], &[0; _], [0, 0], &mut sums);
-                    part.zip(sums.0.chunks(TILE_COLUMNS)).for_each(|(row, sums)| row_sums[row] = sums[0]);
+                let mut tiles = ones.tiles(&ones.list[0], left, &[0; _], 0);
+                for batch in batches() {
+                    // SAFETY: `multiply` has checked the left side, and the assertion the sums.
+                    unsafe { engine.sum_rows(&mut tiles, &starts[batch.clone()], sums.as_mut_ptr()) };
+                    batch.zip(sums.chunks(TILE_COLUMNS)).for_each(|(row, sums)| row_sums[row] = sums[0]);
                 }
             }
             (self.centering.initial)(panel.columns.clone(), &mut initial[..panel.columns.len()]);
-            let ahead_stride = (panel.vectors * self.right.engine.vector_bytes()).div_ceil(tiles).min(CACHE_LINE);
-            for tile in 0..tiles {
-                let (part, fetched) = (part(tile), tile * ahead_stride * self.right.steps * self.left.runs.len());
-                let ahead = [panel.bytes.end + fetched, ahead_stride];
-                let rows = rows.start + part.start..rows.start + part.end;
-                let block = Block { rows, columns: panel.columns.clone(), stride: TILE_COLUMNS };
-                self.out.prefetch(&block);
-                self.sum(self.right, panel, panel.group, &starts[part.clone()], &initial, ahead, &mut sums);
+            // The next layer's weights often follow the last panel. If nothing does, each request for them is slow.
+            let fetches = panel.bytes.end < self.right.bytes().len() || self.has_few_blocks;
+            let mut tiles = self.right.tiles(panel, left, &initial, if fetches { rows.len() } else { 0 });
+            tiles.results = self.out.results(rows.start, panel.columns.start);
+            for batch in batches() {
+                let own = rows.start + batch.start..rows.start + batch.end;
+                // SAFETY: as above.
+                unsafe { engine.sum_rows(&mut tiles, &starts[batch.clone()], sums.as_mut_ptr()) };
                 if let Some((_, zero_points)) = self.centering.asymmetry {
-                    let (row_sums, zero_points) = (&row_sums[part.clone()], &zero_points[panel.columns.clone()]);
-                    simd::dispatch!(self.level, |_isa| subtract_products(&mut sums.0, row_sums, zero_points));
+                    let (row_sums, zero_points) = (&row_sums[batch], &zero_points[panel.columns.clone()]);
+                    simd::dispatch!(self.level, |_isa| subtract_products(sums, row_sums, zero_points));
                 }
+                let block = Block { rows: own, columns: panel.columns.clone(), stride: TILE_COLUMNS };
                 // SAFETY: tasks have different rows or different columns.
-                unsafe { self.out.write(self.level, &block, &mut sums.0) };
+                unsafe { self.out.write(self.level, &block, sums) };
             }
         }
-    }
-
-    #[inline]
-    #[allow(clippy::too_many_arguments, reason = "they are the fields of a tile")]
-    fn sum(
-        &self,
-        right: &Panels,
-        panel: &Panel,
-        group: usize,
-        rows: &[usize],
-        initial: &[i32; TILE_COLUMNS],
-        [ahead, ahead_stride]: [usize; 2],
-        sums: &mut Sums,
-    ) {
-        let tile = Tile {
-            left: self.left.bytes[group * self.left.group_stride..].as_ptr(),
-            rows,
-            runs: self.left.runs,
-            steps: right.steps,
-            weights: right.bytes()[panel.bytes.clone()].as_ptr(),
-            vectors: panel.vectors,
-            ahead: right.bytes().as_ptr().wrapping_add(ahead),
-            ahead_stride,
-            initial,
-            sums: sums.0.as_mut_ptr(),
-        };
-        // SAFETY: only detection makes engines, `multiply` has checked the left side, and the panel is this engine's.
-        unsafe { (right.engine.sum)(&tile) };
     }
 }
 
