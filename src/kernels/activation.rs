@@ -46,7 +46,7 @@ macro_rules! with_formula {
             }
             Activation::Gelu => $apply!(|x| math::gelu($isa, x)),
             Activation::GeluTanh => $apply!(|x| math::gelu_tanh($isa, x)),
-            Activation::Silu => $apply!(|x| $isa.mul(x, math::sigmoid($isa, x))),
+            Activation::Silu => $apply!(|x| math::times_sigmoid($isa, x, x)),
             Activation::Sigmoid => $apply!(|x| math::sigmoid($isa, x)),
             Activation::Tanh => $apply!(|x| math::tanh($isa, x)),
             Activation::HardSigmoid { alpha, beta } => $apply!(|x| hard_sigmoid($isa, x, alpha, beta)),

@@ -76,7 +76,7 @@ pub fn exp_bounded<I: Isa>(isa: I, x: I::F32) -> I::F32 {
     isa.mul(fraction, power_of_two(isa, rounded))
 }
 
-/// 2^x for `x` in -127.5..127.5, with zero below -126.5.
+/// 2^x for `x` in -127.5..128.5, with zero below -126.5 and infinity above 127.5.
 #[inline(always)]
 fn exp2_in_range<I: Isa>(isa: I, x: I::F32) -> I::F32 {
     let rounded = isa.add(x, isa.splat(EXPONENT_ROUNDER));
@@ -141,6 +141,14 @@ pub fn sigmoid<I: Isa>(isa: I, x: I::F32) -> I::F32 {
     isa.div(isa.select(isa.lt(x, isa.zero()), small, one), isa.add(one, small))
 }
 
+/// `x` times the sigmoid of `u`, within 2e-7 of `|x|`. That allows a shorter way than [`sigmoid`]'s.
+#[inline(always)]
+pub fn times_sigmoid<I: Isa>(isa: I, x: I::F32, u: I::F32) -> I::F32 {
+    // 2^128 is infinite.
+    let power = exp2_in_range(isa, clamp(isa, isa.mul(u, isa.splat(-LOG2_E)), -127.0, 128.0));
+    isa.div(x, isa.add(power, isa.splat(1.0)))
+}
+
 #[inline(always)]
 pub fn tanh<I: Isa>(isa: I, x: I::F32) -> I::F32 {
     // The quotient is fitted up to 9, where tanh rounds to 1. It goes on rising, so the last clamp saturates it.
@@ -180,7 +188,7 @@ pub fn gelu_tanh<I: Isa>(isa: I, x: I::F32) -> I::F32 {
     // (1 + tanh u) / 2 is the sigmoid of 2u.
     const SLOPE: f32 = 1.595_769_2;
     let twice_u = isa.mul(x, polynomial(isa, isa.mul(x, x), [SLOPE, SLOPE * 0.044_715]));
-    isa.mul(x, sigmoid(isa, twice_u))
+    times_sigmoid(isa, x, twice_u)
 }
 
 /// Within 2e-7 of the true value, as is [`cos`].
@@ -269,6 +277,10 @@ mod tests {
     #[test]
     fn saturating_functions_are_accurate() {
         check!(sigmoid, |x: f64| 1.0 / (1.0 + (-x).exp()), |_| 2e-38);
+        fn silu<I: Isa>(isa: I, x: I::F32) -> I::F32 {
+            times_sigmoid(isa, x, x)
+        }
+        check!(silu, |x: f64| x / (1.0 + (-x).exp()), |x: f64| 2e-7 * x.abs().min(1.0) + 2e-45);
         check!(tanh, f64::tanh, |_| 2e-45);
         check!(erf, true_erf, |_| 2e-45);
         let true_gelu = |x: f64| if x < -40.0 { 0.0 } else { 0.5 * x * (1.0 + true_erf(x / 2f64.sqrt())) };

@@ -1,5 +1,7 @@
 //! Gathering and scattering by an index for each element, or by tuples of indices. Indices may count from the end.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use parking_lot::Mutex;
 
@@ -57,6 +59,9 @@ impl<'a> Places<'a> {
     pub fn gather(&self, data: &[u8], out: &mut [u8]) -> Result<()> {
         let (slice_bytes, outcome) = (out.len() / self.count, Mutex::new(Ok(())));
         pool::for_each_rows(out, slice_bytes, GRAIN_BYTES.div_ceil(slice_bytes + 48), |slices, out| {
+            if slice_bytes == 4 && self.gather_within_rows(slices.clone(), data.as_chunks().0, out.as_chunks_mut().0) {
+                return;
+            }
             let mut places = [0; BATCH];
             for (first, out) in slices.step_by(BATCH).zip(out.chunks_mut(BATCH * slice_bytes)) {
                 let places = &mut places[..out.len() / slice_bytes];
@@ -67,6 +72,29 @@ impl<'a> Places<'a> {
             }
         });
         outcome.into_inner()
+    }
+
+    /// The common case in one pass: elements along the last axis. False if it is another, or if an index is outside.
+    fn gather_within_rows(&self, range: Range<usize>, data: &[[u8; 4]], out: &mut [[u8; 4]]) -> bool {
+        let Scheme::Elements { ref rows, columns: Axis { len: count, strides: [0] }, len, stride: 1 } = self.scheme
+        else {
+            return false;
+        };
+        let (mut parts, mut all_inside) = (pieces(range.clone(), count), true);
+        rows.visit(range.start / count..range.end.div_ceil(count), |[row]| {
+            let Some((_, within, done)) = parts.next() else { return };
+            let (row, indices) = (&data[row as usize..][..len], &self.indices[range.start + done..]);
+            for (out, &index) in out[done..][..within.len()].iter_mut().zip(indices) {
+                match row
+                    .get(index as usize)
+                    .or_else(|| row.get((index as usize).wrapping_add(len)).filter(|_| index < 0))
+                {
+                    Some(element) => *out = *element,
+                    None => all_inside = false,
+                }
+            }
+        });
+        all_inside
     }
 
     /// Merges each slice of `updates` into its place in `data`, in order.

@@ -12,6 +12,7 @@ use crate::ir::ops::{
     ProductForm, Quantize, Reduce, Reshape, Resize, Slice, Softmax, Span, Transpose,
 };
 use crate::ir::{Graph, Node, ValueId, View};
+use crate::plan::nominal;
 use crate::tensor::{Dim, Dims};
 
 pub(super) const RULES: &[Rule] = &[
@@ -23,6 +24,9 @@ pub(super) const RULES: &[Rule] = &[
     through_reshape,
     into_product,
 ];
+
+/// For the transposes that have found nothing to cancel with.
+pub(super) const FINAL_RULES: &[Rule] = &[before_enlarging];
 
 /// The source and permutation of a transposed value.
 pub(super) fn transposed(g: &Graph, value: ValueId) -> Option<(ValueId, Vec<usize>)> {
@@ -130,6 +134,21 @@ fn through_axes(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
         g.apply(Gather { axis: permutation[gather.axis] }, &inputs)
     };
     g.transpose(result.ok()?, &permutation).ok()
+}
+
+/// A network's result is often enlarged last of all, and is cheaper to transpose before that.
+fn before_enlarging(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    const LEAST_GROWTH: usize = 4;
+    let permutation = &node.op::<Transpose>()?.permutation;
+    let (mut resize, mut inputs) = g.solely_made_by::<Resize>(node.inputs[0])?;
+    let [before, after] = [inputs[0], node.inputs[0]].map(|value| nominal(&g.dims(value).iter().product()));
+    if after / LEAST_GROWTH < before {
+        return None;
+    }
+    let inverse = Transpose::inverse(permutation);
+    resize.axes.iter_mut().for_each(|resized| resized.axis = inverse[resized.axis]);
+    inputs[0] = transpose(g, inputs[0], permutation)?;
+    g.apply(resize, &inputs).ok()
 }
 
 /// A run of axes before a reshape, and the run that holds the same elements after it.

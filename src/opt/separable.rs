@@ -1,11 +1,12 @@
-//! Joins a depthwise convolution with the pointwise ones before and after it.
+//! Fuses the blocks of mobile networks: a depthwise convolution with the pointwise ones before and after it, and the
+//! gates of squeeze-and-excite with the pointwise convolution that follows.
 
 use super::{Rewriter, Rule};
-use crate::ir::ops::{Conv, SeparableConv, Window};
+use crate::ir::ops::{Binary, Conv, GatedConv, SeparableConv, Window};
 use crate::ir::{Graph, Node, ValueId};
 use crate::tensor::Dim;
 
-pub(super) const RULES: &[Rule] = &[absorb_expansion, absorb_projection];
+pub(super) const RULES: &[Rule] = &[absorb_expansion, absorb_projection, absorb_gates];
 
 fn has_constant_parameters(g: &Graph, conv: &Conv, inputs: &[ValueId]) -> bool {
     [1].into_iter()
@@ -43,4 +44,15 @@ fn absorb_projection(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     let expanded = g.solely_made_by::<SeparableConv>(node.inputs[0]).filter(|(block, _)| block.project.is_none());
     let (block, inputs) = expanded.or_else(alone)?;
     g.apply(SeparableConv { project, ..block }, &[&inputs, &node.inputs[1..]].concat()).ok()
+}
+
+fn absorb_gates(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let epilogue = node.op::<Conv>().filter(|conv| is_pointwise(g, conv, &node.inputs))?.epilogue;
+    let (Binary::Mul, operands) = g.solely_made_by::<Binary>(node.inputs[0])? else { return None };
+    let dims = g.dims(node.inputs[0]);
+    let per_channel = [dims[0].clone(), Dim::ONE, Dim::ONE, dims[3].clone()];
+    let mut orders = [(operands[0], operands[1]), (operands[1], operands[0])].into_iter();
+    let (x, gates) =
+        orders.find(|&(x, gates)| g.dims(x) == dims && g.dims(gates) == per_channel && g.dtype(x).is_float())?;
+    g.apply(GatedConv { epilogue }, &[&[x], &node.inputs[1..], &[gates]].concat()).ok()
 }

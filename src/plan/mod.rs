@@ -124,7 +124,16 @@ impl Plan {
         early_tenants.sort_unstable();
         early_tenants.dedup();
         let varying_shapes = shape_ids.iter().filter(|((_, is_constant), _)| !is_constant).map(|(_, &id)| id).collect();
-        Self { steps, outputs, slot_count, owned_count, shape_count: shape_ids.len(), varying_shapes, stages, early_tenants }
+        Self {
+            steps,
+            outputs,
+            slot_count,
+            owned_count,
+            shape_count: shape_ids.len(),
+            varying_shapes,
+            stages,
+            early_tenants,
+        }
     }
 
     /// Checks a stage's requirements and evaluates the shapes that become known in it. A run starts with stage 0.

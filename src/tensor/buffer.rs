@@ -1,8 +1,11 @@
 //! Aligned memory whose allocation can fail without ending the process.
 
+use std::sync::Weak;
+
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
+use super::recycler::Shelf;
 use crate::error::Result;
 use crate::limits::memory::{self, Charge};
 
@@ -20,6 +23,10 @@ pub struct Buffer {
     /// Bytes skipped to reach the alignment.
     start: usize,
     len: usize,
+    /// The length that it was allocated with.
+    capacity: usize,
+    /// Where it goes when it is dropped.
+    home: Weak<Shelf>,
     _charge: Charge,
 }
 
@@ -47,12 +54,8 @@ impl Buffer {
             let mut heap = Vec::new();
             heap.try_reserve_exact(len + LINE).map_err(|_| refused())?;
             heap.resize(len + LINE, 0);
-            return Ok(Self {
-                start: heap.as_ptr().addr().wrapping_neg() % LINE,
-                len,
-                memory: Memory::Heap(heap),
-                _charge,
-            });
+            let start = heap.as_ptr().addr().wrapping_neg() % LINE;
+            return Ok(Self { start, len, capacity: len, memory: Memory::Heap(heap), home: Weak::new(), _charge });
         }
         let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { LINE };
         let map = MmapMut::map_anon(len.checked_add(alignment).ok_or_else(refused)?).map_err(|_| refused())?;
@@ -63,7 +66,7 @@ impl Buffer {
             // Advice may be refused, and the memory works either way.
             let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE);
         }
-        Ok(Self { start, len, memory: Memory::Mapped(map), _charge })
+        Ok(Self { start, len, capacity: len, memory: Memory::Mapped(map), home: Weak::new(), _charge })
     }
 
     /// Allocates `count` zero elements of `T`.
@@ -75,6 +78,16 @@ impl Buffer {
         let mut buffer = Self::zeroed(bytes.len())?;
         buffer.bytes_mut().copy_from_slice(bytes);
         Ok(buffer)
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Its first `len` bytes, which go back to `home` when they are dropped.
+    pub(super) fn lent(mut self, len: usize, home: Weak<Shelf>) -> Self {
+        (self.len, self.home) = (len, home);
+        self
     }
 
     /// The size in bytes.
@@ -115,6 +128,15 @@ impl Buffer {
     #[inline]
     pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(self.bytes_mut())
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(home) = std::mem::take(&mut self.home).upgrade() {
+            home.put(std::mem::take(self));
+        }
     }
 }
 

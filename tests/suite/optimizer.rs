@@ -4,7 +4,9 @@ use std::f64::consts::{PI, SQRT_2};
 
 use onnxifi::backend::interpreter;
 use onnxifi::error::Result;
-use onnxifi::ir::ops::{Binary, LayerNorm, Pool, PoolKind, Reduction, Unary, Window};
+use onnxifi::ir::ops::{
+    Alignment, Binary, Filter, LayerNorm, Pool, PoolKind, Reduction, Resize, ResizedAxis, Unary, Window,
+};
 use onnxifi::ir::{Builder, Graph, ValueId};
 use onnxifi::tensor::{DType, Dim, Tensor, TensorType};
 use onnxifi::{opt, plan};
@@ -232,6 +234,38 @@ fn depthwise_convolutions_join_their_pointwise_neighbours() {
     assert_eq!(block(1, false).trim(), "SeparableConv");
     assert_eq!(block(2, false).trim(), "Conv SeparableConv");
     assert_eq!(block(1, true).split_whitespace().collect::<Vec<_>>(), ["SeparableConv", "Conv"]);
+}
+
+#[test]
+fn gates_join_the_pointwise_convolution_after_them() {
+    let block = |axes: &'static [usize]| {
+        steps(|s| {
+            let x = image(s);
+            let x = conv_3x3(s, x)?;
+            let (gates, weights) = (s.b.reduce(Reduction::Mean, x, axes)?, s.weights(&[6, 4, 1, 1]));
+            let gated = s.b.mul(gates, x)?;
+            Ok(vec![s.conv(gated, weights, Window::plain(&[1, 1]), 1)?])
+        })
+    };
+    assert_eq!(block(&[2, 3]), "Transpose Conv ReduceMean GatedConv Transpose");
+    assert_eq!(block(&[3]), "Transpose Conv ReduceMean Mul Conv Transpose");
+}
+
+#[test]
+fn a_result_is_transposed_before_it_is_enlarged() {
+    let resized = |len: usize| {
+        steps(|s| {
+            let x = s.input([1, 4, 4, 4].map(Dim::from));
+            let x = conv_3x3(s, x)?;
+            let axes =
+                [2, 3].map(|axis| ResizedAxis { axis, len: (len + axis).into(), scale: None, window: (0.0, 1.0) });
+            let (filter, alignment) = (Filter::Linear, Alignment::HalfPixel);
+            let resize = Resize { axes: axes.into(), filter, alignment, antialias: false, exclude_outside: false };
+            Ok(vec![s.b.apply(resize, &[x])?])
+        })
+    };
+    assert_eq!(resized(8), "Transpose Conv Transpose Resize");
+    assert_eq!(resized(1), "Transpose Conv Resize Transpose");
 }
 
 /// [`steps`] for one input of a fixed shape.

@@ -15,7 +15,7 @@ use crate::backend::{Executable, Request};
 use crate::error::{Context, Result};
 use crate::ir::{Graph, Node, Operator, Region, RunRegions, ValueId};
 use crate::plan::{Place, Plan};
-use crate::tensor::{Bindings, Dim, Dims, Input, Output, Symbol, Tensor, Type, Value};
+use crate::tensor::{Bindings, Dim, Dims, Input, Output, Recycler, Symbol, Tensor, Type, Value};
 
 /// Rough rates for telling short runs from long ones.
 const KERNEL_OPERATIONS_PER_NANOSECOND: i64 = 20;
@@ -44,6 +44,8 @@ pub(super) struct Program {
     /// Those that no run is using.
     #[allow(clippy::vec_box, reason = "every run moves one out and back")]
     pub workspaces: Mutex<Vec<Box<Workspace>>>,
+    /// For the outputs that runs allocate.
+    pub results: Recycler,
     /// Set if threads can each take some samples through all the steps.
     pub shares: Option<Shares>,
     pub output_dims: Vec<Dims>,
@@ -93,6 +95,7 @@ impl Program {
             cost: actions.iter().map(Action::cost).sum(),
             constants: constants.kept,
             workspaces: Mutex::default(),
+            results: Recycler::new(2 * plan.outputs.len()),
             shares,
             output_dims: graph.outputs().iter().map(|&output| graph.dims(output).to_vec()).collect(),
             input_dims: graph.inputs().iter().map(|&input| graph.dims(input).to_vec()).collect(),

@@ -154,7 +154,7 @@ impl<'output> Run<'_, '_, 'output> {
                 check!(!matches!(self.outputs[index], Output::Device(_)), InvalidData, "output {index} is on a GPU")?;
                 match mem::replace(&mut self.outputs[index], Output::Owned(None)) {
                     Output::Borrowed(view) => Ok(Target::Caller(index, view)),
-                    _ => Ok(Target::Result(index, Buffer::zeroed(bytes)?)),
+                    _ => Ok(Target::Result(index, self.program.results.take(bytes)?)),
                 }
             }
             place => Err(error!(Internal, "a kernel cannot write to {place:?}")),

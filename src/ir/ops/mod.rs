@@ -17,6 +17,7 @@ mod embedding;
 mod epilogue;
 mod forest;
 mod fourier;
+mod gated;
 mod gather;
 mod gguf;
 mod grid_sample;
@@ -66,6 +67,7 @@ pub use embedding::{BagPart, Bags, EmbeddingBag, Lookup, LookupInputs, RowFormat
 pub use epilogue::Epilogue;
 pub use forest::{Child, Forest, Fork, Test};
 pub use fourier::Fourier;
+pub use gated::GatedConv;
 pub use gather::{Gather, outside_axis, wrap_index};
 pub use gguf::DecodeBlocks;
 pub use grid_sample::{GridSample, GridUnits, Surround};

@@ -46,6 +46,7 @@ operators! {
     embedding: EmbeddingBag;
     forest: Forest;
     fourier: Fourier;
+    gated: GatedConv;
     gather: Gather;
     gguf: DecodeBlocks;
     grid_sample: GridSample;

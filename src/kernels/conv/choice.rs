@@ -23,10 +23,6 @@ pub(super) enum Choice {
 impl Choice {
     pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>, pin: Option<Pin>) -> Result<Self> {
         let expected = expected.unwrap_or_else(|| ExpectedOutput::guess(filters));
-        if let Ok(forced) = std::env::var("FORCE") { // TEMP
-            let est = match &*forced { "direct" => Some(direct(filters, expected)), "narrow" => Slabs::of(filters).map(|slabs| narrow(filters, expected, slabs)), "tapwise" => tapwise(filters, expected), _ => winograd::Plan::cheapest(filters, expected).map(|p| p.0) }; #[allow(unsafe_code)] unsafe { std::env::set_var("EST", est.unwrap_or(0.).to_string()) }; // TEMP
-            match &*forced { "direct" => return Ok(Self::Direct), "narrow" => return Ok(Slabs::of(filters).map_or(Self::Direct, Self::Narrow)), "tapwise" if filters.groups == 1 => return Ok(Self::Tapwise), "winograd" => return Ok(winograd::Plan::cheapest(filters, expected).map_or(Self::Direct, |p| Self::Winograd(p.1))), _ => {} } // TEMP
-        } // TEMP
         let mut choices = Vec::new();
         if pin != Some(Pin::Winograd) {
             choices.push((direct(filters, expected), Self::Direct));
@@ -39,7 +35,8 @@ impl Choice {
             choices.extend(cheapest.map(|(cost, plan)| (cost / 0.9, Self::Winograd(plan))));
         }
         let best = choices.into_iter().min_by(|a, b| a.0.total_cmp(&b.0));
-        best.map(|(_, choice)| choice).ok_or_else(|| error!(InvalidOption, "no Winograd algorithm fits this convolution"))
+        best.map(|(_, choice)| choice)
+            .ok_or_else(|| error!(InvalidOption, "no Winograd algorithm fits this convolution"))
     }
 }
 
@@ -62,7 +59,8 @@ fn narrow(filters: &Filters<'_>, expected: ExpectedOutput, slabs: Slabs) -> f32 
     // A tile of one vector waits for its loads, or for its permutations.
     let step = (across * 0.5).max(if slabs.groups > 1 { 0.8 } else { 0.65 });
     let read = filters.strides[1] * filters.strides[2];
-    let staging = 4.0 * if slabs.count == 1 { vectors(read * slabs.inputs) } else { read as f32 * vectors(slabs.inputs) };
+    let staging =
+        4.0 * if slabs.count == 1 { vectors(read * slabs.inputs) } else { read as f32 * vectors(slabs.inputs) };
     let weights = slabs.count as f32 * depth * across * simd::level().lanes() as f32;
     // Tiles read all weights of their strip, and nothing fetches them ahead.
     let is_cached = depth as usize * slabs.outputs * size_of::<f32>() <= simd::caches().l1;
@@ -85,12 +83,15 @@ fn tapwise(filters: &Filters<'_>, expected: ExpectedOutput) -> Option<f32> {
         let input = padded.saturating_sub(pad_before).saturating_sub(pad_after).max(1);
         Slide { input, output, kernel: kernel[axis], stride, dilation: dilations[axis], pad_before, pad_after }
     });
-    let rows = || tapwise::coverage(&slides).map(|tap| tap.iter().fold(expected.batch, |n, axis| n.saturating_mul(axis.1.len())));
+    let rows = || {
+        tapwise::coverage(&slides).map(|tap| tap.iter().fold(expected.batch, |n, axis| n.saturating_mul(axis.1.len())))
+    };
     if rows().map(|rows| rows as f32).sum::<f32>() > MOST_COVERAGE * expected.pixels() as f32 * filters.taps() as f32 {
         return None;
     }
     let moving = 5.0 + 2.0 * vectors(inputs) + 4.0 * vectors(outputs);
-    let products: f32 = rows().filter(|&rows| rows > 0).map(|rows| TAP_CYCLES + cycles(1, rows, (inputs, outputs), moving)).sum();
+    let products: f32 =
+        rows().filter(|&rows| rows > 0).map(|rows| TAP_CYCLES + cycles(1, rows, (inputs, outputs), moving)).sum();
     Some(products + overlap(expected.pixels() as f32 * 4.0 * vectors(outputs), 0.0))
 }
 

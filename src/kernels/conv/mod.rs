@@ -6,6 +6,7 @@
 
 mod choice;
 mod direct;
+mod gated;
 mod narrow;
 mod tapwise;
 #[cfg(test)]
@@ -14,6 +15,7 @@ mod transposed;
 mod windows;
 mod winograd;
 
+pub use gated::GatedPixels;
 pub use transposed::TransposedConvolution;
 pub use windows::Axis;
 

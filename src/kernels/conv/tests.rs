@@ -169,7 +169,8 @@ fn narrow_convolutions_match() {
         }
         let groups = random.pick(&[1, 1, 2, 6]);
         let outputs = if groups == 1 { random.size(1, 70) } else { random.pick(&[1, 2, 4, 5, 8, 19]) };
-        let case = Case { kind, batch: random.size(1, 3), groups, inputs: random.pick(&[1, 2, 3, 4, 8, 17]), outputs, slides };
+        let case =
+            Case { kind, batch: random.size(1, 3), groups, inputs: random.pick(&[1, 2, 3, 4, 8, 17]), outputs, slides };
         let outlier = random.pick(&[None, None, Some(f32::NAN)]);
         check_with(random, case, outlier);
     });

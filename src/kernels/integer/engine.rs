@@ -84,7 +84,8 @@ impl Engine {
                 // SAFETY: by the caller's promise, and only detection makes engines.
                 unsafe { (self.sum)(tiles) };
                 tiles.ahead = tiles.ahead.wrapping_add(count * tiles.runs.len() * tiles.steps * tiles.ahead_stride);
-                tiles.results.lines = tiles.results.lines.map(|line| line.wrapping_add(rows.len() * tiles.results.pitch));
+                tiles.results.lines =
+                    tiles.results.lines.map(|line| line.wrapping_add(rows.len() * tiles.results.pitch));
             }
         }
     }

@@ -103,7 +103,8 @@ pub(super) fn multiply(left: &Left<'_>, right: &Panels, centering: Centering<'_>
     let out = Destination::new(finish, out, rows, right.columns());
     let product = Product { level: simd::level(), left, right, centering, out, has_few_blocks: blocks <= 2 * threads };
     let task = |task: usize| {
-        let (rows, panels) = (pool::split(rows, blocks, task % blocks), pool::split(panels, column_parts, task / blocks));
+        let (rows, panels) =
+            (pool::split(rows, blocks, task % blocks), pool::split(panels, column_parts, task / blocks));
         pool::with_scratch(FINISHED_TILES * TILE_ROWS * TILE_COLUMNS, |sums| product.run(rows, panels, sums));
     };
     if threads == 1 { (0..blocks).for_each(task) } else { pool::for_each(blocks * column_parts, task) }
@@ -116,7 +117,8 @@ impl Product<'_> {
         self.left.locate(rows.start, starts);
         let (engine, mut initial, mut summed_group) = (&self.right.engine, [0; TILE_COLUMNS], None);
         // Results in floats are better stored a tile at a time, while the next tile is summed.
-        let (tiles, together) = (rows.len().div_ceil(engine.rows), if self.out.is_folded() { FINISHED_TILES } else { 1 });
+        let (tiles, together) =
+            (rows.len().div_ceil(engine.rows), if self.out.is_folded() { FINISHED_TILES } else { 1 });
         assert!(together * engine.rows * TILE_COLUMNS <= sums.len());
         let (short, taller) = (rows.len() / tiles.max(1), rows.len() % tiles.max(1));
         let start_of = |tile: usize| tile.min(tiles) * short + tile.min(taller);

@@ -83,8 +83,16 @@ fn winograd_sums_are_exact_or_not_attempted() {
         let weights = bytes(random, outputs * depth * 9);
         let zero_points = vec![sign_flip(!signed) ^ random.pick(&[0, 0, 9, 100]); outputs];
         let (strides, kernel, dilations) = ([depth * 9, 9], [1, 3, 3], [1; 3]);
-        let filters =
-            Filters { bytes: &weights, strides, signed, zero_points: &zero_points, depth, groups: 1, kernel, dilations };
+        let filters = Filters {
+            bytes: &weights,
+            strides,
+            signed,
+            zero_points: &zero_points,
+            depth,
+            groups: 1,
+            kernel,
+            dilations,
+        };
         let (image, is_signed) = (bytes(random, batch * down.input * across.input * depth), random.flag());
         let input = Codes { bytes: &image, signed: is_signed, zero_point: number(bytes(random, 1)[0], is_signed) };
         let offsets: Vec<i32> = (0..outputs).map(|_| random.size(0, 1 << 30) as i32 - (1 << 29)).collect();

@@ -63,14 +63,16 @@ impl IntegerWinograd {
             bytes[output * strides[0]..][..9 * depth].iter().map(move |&byte| value_of(byte, signed) - zero_point)
         };
         let is_exact = |output| {
-            let (largest, sum) = centered(output).fold((0, 0), |(largest, sum), x| (x.abs().max(largest), sum + i64::from(x.abs())));
+            let (largest, sum) =
+                centered(output).fold((0, 0), |(largest, sum), x| (x.abs().max(largest), sum + i64::from(x.abs())));
             largest * 12 * 12 <= i16::MAX.into() && sum * 255 < 1 << 25
         };
         if !(0..zero_points.len()).all(is_exact) {
             return Ok(None);
         }
         let columns = chunk_len(zero_points.len());
-        let extents = Extents { groups: zero_points.len().div_ceil(columns) * SQUARE, columns, runs: 1, run_len: depth };
+        let extents =
+            Extents { groups: zero_points.len().div_ceil(columns) * SQUARE, columns, runs: 1, run_len: depth };
         let (panels, _) = Panels::new(engine, extents, true, &|column, values, _| {
             let (point, output) = (column / columns % SQUARE, column / columns / SQUARE * columns + column % columns);
             let Some(&zero_point) = zero_points.get(output) else { return values.fill(0) };
@@ -85,7 +87,15 @@ impl IntegerWinograd {
     }
 
     /// The slides have no stride, and the first is a unit.
-    pub fn run(&self, batch: usize, slides: &[Slide; 3], input: Codes<'_>, offsets: &[i32], finish: &Finish<'_>, out: &mut [u8]) {
+    pub fn run(
+        &self,
+        batch: usize,
+        slides: &[Slide; 3],
+        input: Codes<'_>,
+        offsets: &[i32],
+        finish: &Finish<'_>,
+        out: &mut [u8],
+    ) {
         let &[planes, down, across] = slides;
         assert!(planes == Slide::UNIT && [down.stride, across.stride] == [1, 1]);
         assert_eq!(input.bytes.len(), batch * down.input * across.input * self.channels);
@@ -136,7 +146,9 @@ impl Job<'_> {
                         let left = bytemuck::cast_slice(&operands[point * operand_slot..][..operand_slot]);
                         let mut products = panels.tiles(panel, (left, &[0]), &[0; _], rows.len());
                         // SAFETY: each slot has a row for each tile, and a chunk is no wider than a row of sums.
-                        unsafe { panels.engine.sum_rows(&mut products, rows, sums[point * sum_slot + first..].as_mut_ptr()) };
+                        unsafe {
+                            panels.engine.sum_rows(&mut products, rows, sums[point * sum_slot + first..].as_mut_ptr())
+                        };
                     }
                     let columns = chunk * columns..self.offsets.len().min((chunk + 1) * columns);
                     self.write_tiles(tiles.clone(), columns, sums, sum_slot, image);
@@ -166,7 +178,11 @@ impl Job<'_> {
                 for x in 0..POINTS {
                     let mut column = [[0; WORDS]; POINTS];
                     for y in 0..POINTS {
-                        let from = if has_line[y] && has_pixel[x] { corner.wrapping_add((y * width + x) * parts) } else { &padding };
+                        let from = if has_line[y] && has_pixel[x] {
+                            corner.wrapping_add((y * width + x) * parts)
+                        } else {
+                            &padding
+                        };
                         // SAFETY: it is the padding or a pixel of the input, whose length `run` has checked.
                         let bytes = unsafe { from.read() };
                         for lane in 0..WORDS {
@@ -182,7 +198,8 @@ impl Job<'_> {
                     let line = evaluate(&half[y]);
                     for x in 0..POINTS {
                         // SAFETY: by the assertion.
-                        *unsafe { operands.get_unchecked_mut((y * POINTS + x) * slot_len + row * parts + part) } = line[x];
+                        *unsafe { operands.get_unchecked_mut((y * POINTS + x) * slot_len + row * parts + part) } =
+                            line[x];
                     }
                 }
             }
@@ -190,7 +207,14 @@ impl Job<'_> {
     }
 
     /// Turns the sums of `tiles` into outputs, a run of neighbours at a time through `image`.
-    fn write_tiles(&self, tiles: Range<usize>, columns: Range<usize>, sums: &[i32], slot_len: usize, image: &mut [i32]) {
+    fn write_tiles(
+        &self,
+        tiles: Range<usize>,
+        columns: Range<usize>,
+        sums: &[i32],
+        slot_len: usize,
+        image: &mut [i32],
+    ) {
         let ([down, across], mut offsets) = (self.slides, [0; TILE_COLUMNS]);
         offsets[..columns.len()].copy_from_slice(&self.offsets[columns.clone()]);
         for (line, run, done) in crate::kernels::walk::pieces(tiles, self.tiles[1]) {
@@ -206,7 +230,10 @@ impl Job<'_> {
                 let mut results = self.out.results(block(y).rows.start, columns.start);
                 pixels.clone().for_each(|_| results.fetch_row());
             }
-            assert!((SQUARE - 1) * slot_len + (done + run.len()) * TILE_COLUMNS <= sums.len() && OUTPUTS * line_len <= image.len());
+            assert!(
+                (SQUARE - 1) * slot_len + (done + run.len()) * TILE_COLUMNS <= sums.len()
+                    && OUTPUTS * line_len <= image.len()
+            );
             simd::dispatch!(self.level, |isa| for tile in 0..run.len() {
                 let (from, to) = (&sums[(done + tile) * TILE_COLUMNS..], &mut image[tile * OUTPUTS * TILE_COLUMNS..]);
                 // SAFETY: by the assertion.
@@ -272,7 +299,8 @@ unsafe fn interpolate_tile<I: Isa>(
             let mut column = [offset; POINTS];
             for y in 0..POINTS {
                 // SAFETY: by the caller's promise.
-                column[y] = isa.to_bits(unsafe { isa.read(sums.as_ptr().add((y * POINTS + x) * slot_len + at).cast()) });
+                column[y] =
+                    isa.to_bits(unsafe { isa.read(sums.as_ptr().add((y * POINTS + x) * slot_len + at).cast()) });
             }
             let column = interpolate(isa, column);
             for y in 0..OUTPUTS {
@@ -284,7 +312,9 @@ unsafe fn interpolate_tile<I: Isa>(
             for x in 0..OUTPUTS {
                 let sum = isa.add_i32(isa.shift_right(isa.mul_i32(line[x], isa.splat_i32(INVERSE_OF_NINE)), 6), offset);
                 // SAFETY: by the caller's promise.
-                unsafe { isa.write(image.as_mut_ptr().add(y * line_len + x * TILE_COLUMNS + at).cast(), isa.with_bits(sum)) };
+                unsafe {
+                    isa.write(image.as_mut_ptr().add(y * line_len + x * TILE_COLUMNS + at).cast(), isa.with_bits(sum))
+                };
             }
         }
     }

@@ -80,7 +80,11 @@ fn integer_product(site: &Site<'_>) -> Result<Kernel> {
             [batch, height, width, _] if images => {
                 // Networks halve the side of their images as they double the channels.
                 let side = |dim: &Dim| dim.as_usize().unwrap_or(3584 / filters.depth.max(1));
-                IntegerConvolution::for_images(engine, filters, [batch.as_usize().unwrap_or(1), side(height), side(width)])
+                IntegerConvolution::for_images(
+                    engine,
+                    filters,
+                    [batch.as_usize().unwrap_or(1), side(height), side(width)],
+                )
             }
             _ => IntegerConvolution::new(engine, filters, true),
         };

@@ -17,7 +17,7 @@ mod resize;
 mod separable;
 mod sizes;
 #[cfg(test)]
-mod testing;
+pub(super) mod testing;
 mod window;
 
 use super::kernel::{Binding, Packings, Site};

@@ -8,8 +8,8 @@ use super::window::{activation_of, slides};
 use crate::backend::cpu::kernel::{Binding, Kernel, Site};
 use crate::backend::cpu::node_options;
 use crate::error::Result;
-use crate::ir::ops::{self, Conv, ConvTranspose, MatMul, Window};
-use crate::kernels::conv::{Axis, Convolution, ExpectedOutput, Filters, TransposedConvolution};
+use crate::ir::ops::{self, Conv, ConvTranspose, GatedConv, MatMul, Window};
+use crate::kernels::conv::{Axis, Convolution, ExpectedOutput, Filters, GatedPixels, TransposedConvolution};
 use crate::kernels::gemm::{self, Addend, Epilogue, Matrix, PackedMatrices, Packing, Unpacked, Usage};
 use crate::plan::nominal;
 use crate::tensor::{Dim, TensorView};
@@ -18,6 +18,7 @@ use crate::{pool, simd};
 pub(super) const BINDINGS: &[Binding] = &[
     Binding { accepts: is_matmul, prepare: |site| matmul(site, *site.accepted()) },
     Binding { accepts: is_conv, prepare: conv },
+    Binding { accepts: is_gated_conv, prepare: gated_conv },
     Binding { accepts: is_transposed_conv, prepare: transposed_conv },
 ];
 
@@ -35,6 +36,12 @@ fn is_conv(site: &Site<'_>) -> bool {
         let Conv { window, epilogue, .. } = site.accepted();
         window.rank() <= 3 && activation_of(epilogue).is_some()
     }
+}
+
+fn is_gated_conv(site: &Site<'_>) -> bool {
+    site.is_f32::<GatedConv>()
+        && site.constant(1).is_some()
+        && activation_of(&site.accepted::<GatedConv>().epilogue).is_some()
 }
 
 fn is_transposed_conv(site: &Site<'_>) -> bool {
@@ -187,6 +194,24 @@ fn conv(site: &Site<'_>) -> Result<Kernel> {
     Ok(kernel.named(algorithm))
 }
 
+fn gated_conv(site: &Site<'_>) -> Result<Kernel> {
+    let op = *site.accepted::<GatedConv>();
+    let rows = site.output_dims()[..3].iter().product::<Dim>().as_usize();
+    let packed = site.pack(1, "pointwise", |weights| {
+        let (outputs, inputs) = (weights.shape()[0], weights.shape()[1]);
+        PackedMatrices::new(Unpacked::transposed(weights.bytes(), inputs, outputs, inputs), rows)
+    })?;
+    let (packed, epilogue) = (packed.expect("the binding accepted a constant"), epilogue_of(&op.epilogue));
+    Ok(Kernel::new(move |call| {
+        let (input, shape) = (call.inputs[0].as_slice(), call.inputs[0].shape());
+        let (gates, pixels) = (call.inputs[op.gates_input()].as_slice(), shape[1] * shape[2]);
+        let left = GatedPixels { level: simd::level(), input, gates, pixels, channels: shape[3] };
+        let (out, epilogue) = (call.outputs[0].as_mut_slice(), epilogue(call.inputs));
+        gemm::multiply_gathered(&left, shape[0] * pixels, packed.panels(0), out, packed.columns(), &epilogue);
+        Ok(())
+    }))
+}
+
 fn transposed_conv(site: &Site<'_>) -> Result<Kernel> {
     let ConvTranspose { window, groups, epilogue } = site.accepted::<ConvTranspose>().clone();
     let pack = move |bytes: &[u8], shape: &[usize], window: &Window, usage| {
@@ -248,6 +273,20 @@ mod tests {
             let epilogue = ops::Epilogue { bias: true, residual: true, activation: Some(Unary::Relu) };
             let fused = case.b.apply(MatMul { transpose_b, epilogue }, &[left, right, bias, plain]).unwrap();
             case.check(&[plain, fused], 1e-5);
+        });
+    }
+
+    #[test]
+    fn gated_convolutions_match_the_reference() {
+        sweep(6, |random| {
+            let (mut case, [inputs, outputs]) = (Case::default(), [(); 2].map(|()| random.size(1, 40)));
+            let (batch, height) = (random.size(1, 3), random.size(1, 5));
+            let shapes = [[batch, height, 3, inputs], [batch, height, 3, outputs], [batch, 1, 1, inputs]];
+            let [x, residual, gates] = shapes.map(|shape| case.random(random, DType::F32, &shape, 1.0));
+            let weights = case.b.constant(random_tensor(random, DType::F32, &[outputs, inputs, 1, 1], 1.0));
+            let epilogue = ops::Epilogue { bias: false, residual: true, activation: None };
+            let y = case.b.apply(GatedConv { epilogue }, &[x, weights, residual, gates]).unwrap();
+            case.check(&[y], 1e-5);
         });
     }
 

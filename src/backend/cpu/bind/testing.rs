@@ -30,16 +30,20 @@ impl Case {
         self.feed(random_tensor(random, dtype, shape, scale))
     }
 
-    /// Checks that every node has a kernel, and that the outputs or the error match the reference's.
+    /// Checks that every node has a kernel, and that the outputs or the error match the reference's. Gives whether
+    /// the run was cut into shares.
     #[track_caller]
-    pub fn check(self, outputs: &[ValueId], tolerance: f64) {
+    pub fn check(self, outputs: &[ValueId], tolerance: f64) -> bool {
         let graph = self.b.finish(outputs);
         let program = Program::compile(graph.clone(), &Packings::default()).unwrap();
         let context = format!("on {}:\n{}", simd::level().name(), program.describe());
         assert!(!context.contains("# no kernel"), "{context}");
         let (found, expected) = match (run(&program, &self.inputs), interpreter::evaluate(&graph, &self.inputs)) {
             (Ok(found), Ok(expected)) => (found, expected),
-            (Err(found), Err(expected)) => return assert_eq!(found.to_string(), expected.to_string()),
+            (Err(found), Err(expected)) => {
+                assert_eq!(found.to_string(), expected.to_string());
+                Default::default()
+            }
             (found, expected) => panic!("gave {:?}, not {:?}, {context}", found.err(), expected.err()),
         };
         for (found, expected) in found.iter().zip(&expected) {
@@ -54,6 +58,7 @@ impl Case {
                 assert!(close || x == y || (x.is_nan() && y.is_nan()), "element {at} is {x}, not {y}, {context}");
             }
         }
+        program.shares.is_some_and(|shares| shares.cut(&Bindings::default()).is_some())
     }
 }
 

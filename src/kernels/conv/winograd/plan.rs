@@ -135,4 +135,3 @@ impl Plan {
         costed.chain(late).min_by(|a, b| a.0.total_cmp(&b.0))
     }
 }
-

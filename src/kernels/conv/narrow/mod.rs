@@ -5,22 +5,23 @@
 //! one group, or as many groups as share a vector, whose lanes then each pick the inputs of their own group.
 
 #![allow(unsafe_code, reason = "tiles address strided memory whose bounds are checked once per run")]
-#![allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
+
+mod tile;
 
 use std::ops::Range;
+
+use tile::{Strip, TILE_ROWS, tile_vectors};
 
 use super::Filters;
 use crate::error::Result;
 use crate::kernels::gemm::{Addend, Epilogue, Storage};
+use crate::kernels::lanes;
 use crate::kernels::slide::Slide;
-use crate::kernels::{lanes, math};
 use crate::pool::{self, SharedOutput};
 use crate::simd::{self, Isa, Level, MAX_LANES};
 
 /// The vector multiply-adds that are worth handing to another thread.
 const GRAIN: usize = 1 << 14;
-/// The most pixels of a tile.
-const TILE_ROWS: usize = 8;
 /// The most values of the input that one window may span, gaps included.
 const MAX_WINDOW_LEN: usize = 1 << 14;
 /// The most pixels of a block.
@@ -45,14 +46,10 @@ impl Slabs {
         if inputs == 0 || outputs == 0 || filters.kernel[0] > 1 || window_len > MAX_WINDOW_LEN {
             return None;
         }
-        let groups = (1..=lanes / inputs.max(outputs)).rfind(|&count| filters.groups.is_multiple_of(count)).unwrap_or(1);
+        let groups =
+            (1..=lanes / inputs.max(outputs)).rfind(|&count| filters.groups.is_multiple_of(count)).unwrap_or(1);
         Some(Self { count: filters.groups / groups, groups, inputs: groups * inputs, outputs: groups * outputs })
     }
-}
-
-/// The most vectors across a tile.
-const fn tile_vectors(registers: usize) -> usize {
-    if registers >= 32 { 3 } else { 2 }
 }
 
 #[derive(Debug)]
@@ -76,13 +73,15 @@ impl Narrow {
         let vectors = slabs.outputs.div_ceil(lanes);
         let count = vectors.div_ceil(tile_vectors(level.registers()));
         let strip = |index| pool::split(vectors, count, index);
-        let strips: Vec<_> = (0..count).map(strip).map(|at| at.start * lanes..slabs.outputs.min(at.end * lanes)).collect();
+        let strips: Vec<_> =
+            (0..count).map(strip).map(|at| at.start * lanes..slabs.outputs.min(at.end * lanes)).collect();
 
         let (slab_len, values) = (depth * vectors * lanes, filters.bytes.as_chunks().0);
         let mut weights = Storage::lasting(slabs.count * slab_len)?;
         pool::for_each_rows(weights.values_mut(), slab_len, GRAIN.div_ceil(slab_len), |range, packed| {
             for (slab, packed) in range.zip(packed.chunks_exact_mut(slab_len)) {
-                for (strip, output) in strips.iter().flat_map(|strip| strip.clone().map(move |output| (strip, output))) {
+                for (strip, output) in strips.iter().flat_map(|strip| strip.clone().map(move |output| (strip, output)))
+                {
                     let places = packed[strip.start * depth + output - strip.start..].iter_mut();
                     let filter = &values[(slab * slabs.outputs + output) * depth..][..depth];
                     for (to, &bytes) in places.step_by(strip.len().next_multiple_of(lanes)).zip(filter) {
@@ -118,7 +117,8 @@ impl Narrow {
             job.with_room(|room| {
                 let mut located = None;
                 for task in tasks {
-                    let (block, slab) = if by_slabs { (task % blocks, task / blocks) } else { (task / count, task % count) };
+                    let (block, slab) =
+                        if by_slabs { (task % blocks, task / blocks) } else { (task / count, task % count) };
                     let at = [block / cuts[2] / cuts[1], block / cuts[2] % cuts[1], block % cuts[2]];
                     let ranges = [0, 1, 2].map(|axis| pool::split(sizes[axis], cuts[axis], at[axis]));
                     if located.replace(block) != Some(block) {
@@ -234,7 +234,9 @@ impl Job<'_> {
         for line in room.places[..pixels].chunks(block[2].len()).filter(|_| epilogue.activation.bounds().is_none()) {
             let start = self.out.as_mut_ptr().wrapping_add(line[0][1] + slab * slabs.outputs);
             // SAFETY: these are the outputs just written.
-            unsafe { epilogue.activation.apply_rows(*level, start, line.len(), slabs.outputs, slabs.count * slabs.outputs) };
+            unsafe {
+                epilogue.activation.apply_rows(*level, start, line.len(), slabs.outputs, slabs.count * slabs.outputs)
+            };
         }
     }
 
@@ -271,118 +273,17 @@ impl Job<'_> {
                         // The next slab's channels follow.
                         simd::prefetch_l2(from.wrapping_add(inputs.max(MAX_LANES)));
                         // SAFETY: the assertion has checked the source, and the slicing the target.
-                        unsafe { lanes::write(isa, to.as_mut_ptr().add(pixel * inputs + at), len, lanes::read(isa, from, len)) };
+                        unsafe {
+                            lanes::write(
+                                isa,
+                                to.as_mut_ptr().add(pixel * inputs + at),
+                                len,
+                                lanes::read(isa, from, len),
+                            )
+                        };
                     }
                 });
             }
         }
-    }
-}
-
-/// A few vectors of outputs, over all pixels of a block.
-struct Strip<'a> {
-    room: &'a Room<'a>,
-    pixels: usize,
-    picks: &'a [[i32; MAX_LANES]],
-    weights: &'a [f32],
-    columns: usize,
-    /// At the strip's first column, as is the epilogue.
-    out: *mut f32,
-    epilogue: Epilogue<'a>,
-}
-
-impl Strip<'_> {
-    /// # Safety
-    /// The places must name windows within the copy, and outputs that nothing else touches.
-    unsafe fn run<I: Isa>(&self, isa: I, vectors: usize) {
-        // SAFETY: by the caller's promise. The constant conditions keep unused tiles from being compiled.
-        unsafe {
-            match vectors {
-                1 if self.picks.is_empty() => self.tiles::<I, TILE_ROWS, 1, false>(isa),
-                1 => self.tiles::<I, TILE_ROWS, 1, true>(isa),
-                _ if const { tile_vectors(I::REGISTERS) == 2 } => self.tiles::<I, 6, 2, false>(isa),
-                2 => self.tiles::<I, TILE_ROWS, 2, false>(isa),
-                _ => self.tiles::<I, TILE_ROWS, 3, false>(isa),
-            }
-        }
-    }
-
-    unsafe fn tiles<I: Isa, const ROWS: usize, const VECTORS: usize, const PICKS: bool>(&self, isa: I) {
-        isa.enter(
-            #[inline(always)]
-            || {
-                for first in (0..self.pixels.div_ceil(ROWS)).map(|tile| tile * ROWS) {
-                    let places = self.room.places[first..].first_chunk().expect("the last pixel fills up its tile");
-                    // SAFETY: by the caller's promise.
-                    unsafe { self.finish(isa, places, self.sum::<I, ROWS, VECTORS, PICKS>(isa, places)) };
-                }
-            },
-        );
-    }
-
-    #[inline(always)]
-    unsafe fn sum<I: Isa, const ROWS: usize, const VECTORS: usize, const PICKS: bool>(
-        &self,
-        isa: I,
-        places: &[[usize; 2]; ROWS],
-    ) -> [[I::F32; VECTORS]; ROWS] {
-        let (mut sums, mut weights) = ([[isa.zero(); VECTORS]; ROWS], self.weights.as_ptr());
-        let mut windows = [self.room.staged.as_ptr(); ROWS];
-        for row in 0..ROWS {
-            windows[row] = windows[row].wrapping_add(places[row][0]);
-            (0..VECTORS).for_each(|vector| simd::prefetch(self.out.wrapping_add(places[row][1] + vector * I::LANES)));
-        }
-        for channel in 0..if PICKS { self.picks.len() } else { 1 } {
-            let pick = if PICKS { isa.load_i32(&self.picks[channel]) } else { isa.splat_i32(0) };
-            for &step in self.room.steps {
-                // SAFETY: there are weights for each step, and the copy has a vector to spare after its last value.
-                unsafe {
-                    let mut right = [isa.zero(); VECTORS];
-                    for vector in 0..VECTORS {
-                        right[vector] = isa.read(weights.add(vector * I::LANES));
-                    }
-                    weights = weights.add(VECTORS * I::LANES);
-                    for row in 0..ROWS {
-                        let from = windows[row].add(step);
-                        let left = if PICKS { isa.permute(isa.read(from), pick) } else { isa.splat(*from) };
-                        for vector in 0..VECTORS {
-                            sums[row][vector] = isa.mul_add(left, right[vector], sums[row][vector]);
-                        }
-                    }
-                }
-            }
-        }
-        sums
-    }
-
-    #[inline(always)]
-    unsafe fn finish<I: Isa, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        isa: I,
-        places: &[[usize; 2]; ROWS],
-        mut sums: [[I::F32; VECTORS]; ROWS],
-    ) {
-        let (low, high) = self.epilogue.activation.bounds().unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
-        lanes::unroll!(vector in VECTORS, {
-            let at = vector * I::LANES;
-            let count = if vector + 1 < VECTORS { I::LANES } else { self.columns - at };
-            // SAFETY: `Narrow::run` has checked the lengths, and only the strip's columns are touched.
-            unsafe {
-                let bias = match self.epilogue.bias {
-                    Some(bias) => lanes::read(isa, bias.as_ptr().add(at), count),
-                    None => isa.zero(),
-                };
-                if let Addend::Values(addend) = self.epilogue.addend {
-                    for row in 0..ROWS {
-                        let addend = isa.read_partial(addend.as_ptr().add(places[row][1] + at), count);
-                        sums[row][vector] = isa.add(sums[row][vector], addend);
-                    }
-                }
-                for row in 0..ROWS {
-                    let value = math::clamp(isa, isa.add(sums[row][vector], bias), low, high);
-                    lanes::write(isa, self.out.add(places[row][1] + at), count, value);
-                }
-            }
-        });
     }
 }

@@ -1,0 +1,91 @@
+//! Runs a graph whose samples are independent as one job, in which each thread takes some samples through all steps.
+//!
+//! Threads then meet once instead of after every step, and what a step writes is read from the same core's cache.
+//! In exchange each thread reads all the weights, so this is for batches that use every weight many times.
+
+mod rows;
+mod run;
+#[cfg(test)]
+mod tests;
+
+use rows::keeps_rows_apart;
+
+use crate::ir::ops::{EmbeddingBag, Gather};
+use crate::ir::{Graph, ValueId};
+use crate::plan::{Place, Plan};
+use crate::tensor::{Bindings, Dim};
+use crate::{pool, simd};
+
+/// The operations that are worth a thread.
+const GRAIN: usize = if cfg!(test) { 1 } else { 1 << 19 };
+/// A thread that does fewer operations for each weight than this waits for those that are not in its cache.
+const LEAST_USES: usize = 56;
+/// With this many, reading the weights once more no longer shows.
+const AMPLE_USES: usize = 400;
+
+/// What decides how a graph with independent samples is shared.
+pub(super) struct Shares {
+    /// The first size of every tensor that is no constant is a multiple of this.
+    samples: Dim,
+    /// The operations of the steps that have weights, and how many weights those are. Tables do not count.
+    work: Dim,
+    weights: usize,
+    /// The bytes that the steps read and write, on average.
+    step_bytes: Dim,
+}
+
+impl Shares {
+    /// `None` unless every step treats each sample by itself, and the last ones write the outputs.
+    pub fn of(graph: &Graph, plan: &Plan) -> Option<Self> {
+        let samples = graph.tensor_type(*graph.inputs().first()?).ok()?.dims.first()?.clone();
+        let has_whole_rows = |value: ValueId| {
+            let rows = graph.tensor_type(value).ok().and_then(|ty| ty.dims.first()?.exact_div(&samples));
+            rows.is_some_and(|rows| rows.as_usize().is_some())
+        };
+        let is_shared = samples.bounds().1 > 1
+            && plan.steps.len() > 1
+            && plan.outputs.iter().enumerate().all(|(index, output)| output.place == Place::Output(index))
+            && graph.values().all(|value| graph.as_constant(value).is_some() || has_whole_rows(value))
+            && graph.nodes().iter().all(|node| keeps_rows_apart(graph, node));
+        if !is_shared {
+            return None;
+        }
+        let len = |value: &ValueId| graph.dims(*value).iter().product::<Dim>();
+        let (mut work, mut weights, mut bytes) = (Dim::ZERO, 0, Dim::ZERO);
+        for node in plan.steps.iter().map(|step| &graph.nodes()[step.node]) {
+            let (constants, others): (Vec<_>, Vec<_>) =
+                node.inputs.iter().chain(&node.outputs).partition(|&&value| graph.as_constant(value).is_some());
+            if node.op::<EmbeddingBag>().is_none() && node.op::<Gather>().is_none() && !constants.is_empty() {
+                work = work + graph.node_work(node);
+                weights += constants.iter().map(len).sum::<Dim>().as_usize()?;
+            }
+            bytes = bytes + others.iter().map(|value| len(value) * graph.dtype(*value).size()).sum::<Dim>();
+        }
+        Some(Self { samples, work, weights, step_bytes: bytes.floor_div(plan.steps.len()) })
+    }
+
+    /// How a run is to be cut, unless its steps are better shared one by one.
+    pub fn cut(&self, bindings: &Bindings) -> Option<Cut> {
+        let samples = bindings.size(&self.samples).ok().filter(|&samples| samples > 1)?;
+        let work = bindings.size(&self.work).ok().filter(|&work| work >= 2 * GRAIN)?;
+        let (threads, cache) = (pool::threads().min(work / GRAIN), simd::caches().l2);
+        let uses = work / self.weights.max(1) / threads;
+        let is_even = samples.next_multiple_of(threads) <= samples + samples / 8;
+        let stay_cached = self.weights * size_of::<f32>() <= cache / 2;
+        let to_fit = (bindings.size(&self.step_bytes).ok()? / threads).div_ceil(cache / 2);
+        let passes = to_fit.min(uses / AMPLE_USES).min(samples / threads).max(1);
+        (is_even && (stay_cached || uses >= LEAST_USES) && threads * passes > 1).then_some(Cut {
+            samples,
+            threads,
+            passes,
+        })
+    }
+}
+
+/// The shares of one run: each thread makes some passes through the graph.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cut {
+    samples: usize,
+    threads: usize,
+    passes: usize,
+}
