@@ -66,8 +66,12 @@ class SessionOptions:
 
 @dataclass(slots=True)
 class RunOptions:
-    """Accepted by `run`, without effect. In place of `terminate` there is `InferenceSession.stop_runs`."""
+    """Settings of one `run`. In place of `terminate` there is `InferenceSession.stop_runs`."""
 
+    # Of the runs that wait for their turn, the one with the smallest value goes first.
+    priority: int = 0
+
+    # Without effect.
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""

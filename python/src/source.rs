@@ -35,7 +35,7 @@ impl Source<'_> {
             (Hints { assignment, node_options: self.node_options }, self.weights.map(DeferredWeights::from_path));
         if let Ok(bytes) = self.model.cast::<PyBytes>() {
             let options = LoadOptions { folder: self.folder, ..LoadOptions::default() };
-            let source = ModelSource { bytes: bytes.as_bytes(), weights: Vec::new(), options, deferred, hints };
+            let source = ModelSource { bytes: bytes.as_bytes(), options, deferred, hints, ..ModelSource::default() };
             return Ok(self.model.py().detach(|| work(&source))?);
         }
         let path: PathBuf = self.model.extract()?;
@@ -53,14 +53,14 @@ fn partition((name, kind, devices, nodes): Partition) -> Result<AssignedPartitio
     Ok(AssignedPartition { name, kind: kind.map(parse).transpose()?, devices, nodes })
 }
 
-/// Writes a model that is compiled ahead of time.
+/// Writes a model that is compiled ahead of time, and returns a line for each layer that stays in float.
 #[pyfunction]
 pub fn compile_to_file(
     source: Source<'_>,
     path: PathBuf,
     weights: &str,
     settings: Vec<(String, String)>,
-) -> Result<()> {
+) -> Result<Vec<String>> {
     let saved = match weights {
         "inside" => SavedWeights::Inside,
         "beside" => SavedWeights::Beside,

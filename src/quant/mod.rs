@@ -76,7 +76,9 @@ pub fn prepare(mut loaded: Loaded, options: &Options, recorder: Option<&Arc<Reco
     if mode == QuantizationMode::Quantize {
         let options = options.clone();
         loaded = loaded.map(move |model| {
-            model.graph = Conversion::new(model, &options)?.quantized_graph()?;
+            let conversion = Conversion::new(model, &options)?;
+            model.graph = conversion.quantized_graph()?;
+            model.signature.left_in_float = conversion.left_in_float().iter().map(FloatLayer::to_string).collect();
             Ok(())
         })?;
     }
@@ -91,8 +93,10 @@ pub fn prepare(mut loaded: Loaded, options: &Options, recorder: Option<&Arc<Reco
     Ok(loaded)
 }
 
-/// Refuses the options that [`prepare`] would apply, for a compiled file, which is past that step.
+/// Refuses the options that work on a graph as it is loaded, for a compiled file, which is past that step.
 pub fn check_none_is_asked(options: &Options) -> Result<()> {
     let is_asked = QuantizationMode::of(options)? != QuantizationMode::None;
-    check!(!is_asked, InvalidOption, "a compiled model cannot be profiled or quantized; give its source")
+    check!(!is_asked, InvalidOption, "a compiled model cannot be profiled or quantized; give its source")?;
+    let clips = options.clip_fp16 || options.clip_quant_range_to_fp16 || options.clip_zero_scale_fp16;
+    check!(!clips, InvalidOption, "the clip options cannot change a compiled model; give them when compiling it")
 }

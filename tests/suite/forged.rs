@@ -34,7 +34,8 @@ fn stored(name: &str, fields: &[u8]) -> Arc<dyn Operator> {
 #[test]
 fn operators_whose_fields_do_not_fit_their_inputs_are_refused() {
     let (matrix, bytes) = (floats(&[2, 3]), TensorType::new(DType::U8, [2_usize, 3]));
-    let chain = |operands, dtype| Chain { steps: vec![Step { function: Function::Unary(Unary::Neg), operands, dtype }] };
+    let chain =
+        |operands, dtype| Chain { steps: vec![Step { function: Function::Unary(Unary::Neg), operands, dtype }] };
     let view = |offset: i64, strides: &[i64]| View {
         offset: offset.into(),
         dims: vec![6.into()],
@@ -74,7 +75,8 @@ fn load(graph: Graph, ports: &[TensorType]) -> Result<Session> {
     };
     let (place, inputs) = (Place::on(DeviceKind::Cpu, 0), (0..ports.len()).map(Wire::Input).collect());
     let parts = vec![Part { place, graph, inputs, waits_for: Vec::new(), weight_bytes: 0 }];
-    let partitioned = Partitioned { parts, outputs: vec![Wire::Result { part: 0, output: 0 }], requirements: Vec::new() };
+    let partitioned =
+        Partitioned { parts, outputs: vec![Wire::Result { part: 0, output: 0 }], requirements: Vec::new() };
     let file = CompiledModel { signature, partitioned, weights: Vec::new() }.encode("", false)?.model;
     Session::from_bytes(&file, &Options { allow_compiled: true, ..Options::default() })
 }

@@ -23,30 +23,6 @@ pub(super) enum Choice {
 impl Choice {
     pub fn new(filters: &Filters<'_>, expected: Option<ExpectedOutput>, pin: Option<Pin>) -> Result<Self> {
         let expected = expected.unwrap_or_else(|| ExpectedOutput::guess(filters));
-        if let Ok(forced) = std::env::var("FORCE") {
-            // TEMP
-            let est = match &*forced {
-                "direct" => Some(direct(filters, expected)),
-                "narrow" => Slabs::of(filters).map(|slabs| narrow(filters, expected, slabs)),
-                "tapwise" => tapwise(filters, expected),
-                _ => winograd::Plan::cheapest(filters, expected).map(|p| p.0),
-            };
-            #[allow(unsafe_code)]
-            unsafe {
-                std::env::set_var("EST", est.unwrap_or(0.).to_string())
-            }; // TEMP
-            match &*forced {
-                "direct" => return Ok(Self::Direct),
-                "narrow" => return Ok(Slabs::of(filters).map_or(Self::Direct, Self::Narrow)),
-                "tapwise" if filters.groups == 1 => return Ok(Self::Tapwise),
-                "winograd" => {
-                    return Ok(
-                        winograd::Plan::cheapest(filters, expected).map_or(Self::Direct, |p| Self::Winograd(p.1))
-                    );
-                }
-                _ => {}
-            } // TEMP
-        } // TEMP
         let mut choices = Vec::new();
         if pin != Some(Pin::Winograd) {
             choices.push((direct(filters, expected), Self::Direct));
