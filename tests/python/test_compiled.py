@@ -142,7 +142,7 @@ def test_the_weights_of_another_compilation_are_refused(tmp_path):
         compile_model(trained(CONVOLUTIONS, seed)[0].SerializeToString(), tmp_path / f"{seed}.onnx", weights="beside")
     (tmp_path / "1.onnx.data").replace(tmp_path / "0.onnx.data")
     with pytest.raises(glow.InvalidModelError, match="belongs to another compilation"):
-        InferenceSession(tmp_path / "0.onnx")
+        open_compiled(tmp_path / "0.onnx")
 
 
 def test_a_value_that_is_compiled_in_cannot_change_unnoticed(tmp_path):

@@ -39,7 +39,7 @@ def test_a_link_stays_and_a_private_file_stays_private(tmp_path):
     compile_model(DIGITS, link)
     assert link.is_symlink()
     assert target.stat().st_mode & 0o777 == 0o600
-    assert InferenceSession(target).run(None, FEED)[0].shape == (1, 10)
+    assert InferenceSession(target, allow_compiled=True).run(None, FEED)[0].shape == (1, 10)
 
 
 def test_a_pipe_is_written_to():
@@ -48,7 +48,7 @@ def test_a_pipe_is_written_to():
         contents = thread.submit(pipe.read)
         with open(writing, "wb"):
             compile_model(DIGITS, f"/dev/fd/{writing}")
-        assert InferenceSession(contents.result()).run(None, FEED)[0].shape == (1, 10)
+        assert InferenceSession(contents.result(), allow_compiled=True).run(None, FEED)[0].shape == (1, 10)
 
 
 def test_sessions_share_a_trace_file(tmp_path):

@@ -294,7 +294,7 @@ def test_clipping_reaches_into_control_flow():
 def test_a_compiled_file_refuses_to_be_clipped_afterwards(tmp_path, option):
     glow_onnxifi.compile_model(DIGITS, tmp_path / "compiled.onnx")
     with pytest.raises(glow_onnxifi.InvalidArgumentError, match="give them when compiling"):
-        InferenceSession(tmp_path / "compiled.onnx", convert_to_fp16=True, **{option: True})
+        InferenceSession(tmp_path / "compiled.onnx", allow_compiled=True, convert_to_fp16=True, **{option: True})
 
 
 def test_an_onnx_model_takes_its_real_scales_from_its_metadata():
