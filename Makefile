@@ -102,9 +102,10 @@ soak: python
 	SOAK_SHAPES=1000000 $(OUT)/ffi-tests/contract soak_with_ever_new_shapes_keeps_memory_flat
 
 # Needs a nightly toolchain and cargo-fuzz. The build has AddressSanitizer and overflow checks, and is quick to repeat.
+# With this many edges, libFuzzer's entropic schedule would take two thirds of the time.
 fuzz: fuzz/Cargo.lock
 	CARGO_PROFILE_DEV_OPT_LEVEL=1 CARGO_PROFILE_DEV_BUILD_OVERRIDE_OPT_LEVEL=0 cargo +nightly fuzz run --dev \
-		$(FUZZ_TARGET) -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 -max_len=8192 $(ARGS)
+		$(FUZZ_TARGET) -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 -max_len=8192 -entropic=0 $(ARGS)
 
 SEED_TESTS = operators contrib control_flow quantized_operators recurrent text_and_signals classical_models \
 	sparse_operators values

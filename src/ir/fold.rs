@@ -68,11 +68,14 @@ impl Builder {
     /// A failure gives `None` too: the node may be in a branch that never runs, and otherwise the run reports it.
     fn evaluate_constants(&self, op: &dyn Operator, inputs: &[ValueId], types: &[Type]) -> Option<Vec<Tensor>> {
         let constants: Vec<&Tensor> = inputs.iter().map(|&input| self.as_constant(input)).collect::<Option<_>>()?;
-        let size = |tensor: &Tensor| tensor.len() * tensor.dtype().size().max(1);
+        let size = |tensor: &Tensor| tensor.len() * tensor.dtype().size().max(1) + text_bytes(tensor);
         let input_bytes: usize = constants.iter().copied().map(size).sum();
         let work = op.work(&self.types(inputs), &types.iter().collect::<Vec<_>>()).as_usize();
         let (output_bytes, work) = if op.binds().is_empty() {
-            let bytes = |ty: &Type| Some(ty.tensor().ok()?.count() * ty.dtype().size().max(1));
+            // A string of the result is taken to be as long as an average one of each input together.
+            let length: usize = constants.iter().map(|tensor| text_bytes(tensor) / tensor.len().max(1)).sum();
+            let element = |dtype: DType| if dtype == DType::String { length + 1 } else { dtype.size() };
+            let bytes = |ty: &Type| Some(ty.tensor().ok()?.count() * element(ty.dtype()));
             (types.iter().map(bytes).sum::<Option<Dim>>()?.as_usize()?, work?)
         } else {
             // Only the data tells.
@@ -101,6 +104,10 @@ impl Builder {
             if op.moved_inputs() > 0 { move_sizes(op, &operands, ty)? } else { op.fold_sizes(&operands, &shape)? };
         (!values.iter().any(Dim::is_intractable)).then_some(Sizes { dtype: ty.dtype, shape, values })
     }
+}
+
+fn text_bytes(tensor: &Tensor) -> usize {
+    if tensor.dtype() == DType::String { tensor.strings().into_iter().flatten().map(String::len).sum() } else { 0 }
 }
 
 fn evaluate(op: &dyn Operator, inputs: Vec<Tensor>, types: &[Type]) -> Option<Vec<Tensor>> {

@@ -153,6 +153,16 @@ fn a_bad_model_is_refused_with_its_cause() {
     assert_eq!(error.message(), "the net has no input \"typo\"");
 }
 
+#[test]
+fn filters_of_another_rank_than_the_image_are_refused() {
+    let net = r#"op { type: "Conv" input: ["x", "w"] output: "y" arg { name: "legacy_pad" i: 2 } }"#;
+    let input = |name, rank| InputType { shape: Some(vec![Some(2); rank]), ..InputType::new(name, DType::F32) };
+    for rank in [3, 5] {
+        let error = load(net, "", &[input("x", 4), input("w", rank)]).err().unwrap();
+        assert!(error.message().contains("expected a kernel over 2 axes"), "{error}");
+    }
+}
+
 /// A panic would come back as an internal error.
 #[test]
 fn operators_with_any_inputs_and_arguments_work_or_fail_cleanly() {

@@ -81,9 +81,10 @@ impl Operator for StringConcat {
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
         let (a, b, shape) = (cx.tensor(0)?, cx.tensor(1)?, cx.output_shape(0)?);
         let (heads, tails) = (a.strings()?, b.strings()?);
-        let joined = compute_strings(&shape, |index| {
+        let joined = Tensor::from_string_fn(&shape, &mut |index| {
             let position = unravel(index, &shape);
-            heads[ravel(&position, a.shape())].clone() + &tails[ravel(&position, b.shape())]
+            let parts = [heads[ravel(&position, a.shape())].as_str(), &tails[ravel(&position, b.shape())]];
+            memory::check_room(parts[0].len() + parts[1].len(), 1).map(|()| parts.concat())
         })?;
         Ok(vec![joined.into()])
     }

@@ -55,6 +55,7 @@ fn setting(n: &Node<'_>, name: &str, sides: &[&str], len: usize) -> Result<Optio
 fn explicit_window(n: &Node<'_>, rank: usize, kernel: Option<Vec<usize>>) -> Result<Window> {
     let along_axes = |name| setting(n, name, &["h", "w"], rank);
     let kernel = along_axes("kernel")?.or(kernel).ok_or_else(|| error!(InvalidModel, "expected a kernel size"))?;
+    check!(kernel.len() == rank, InvalidModel, "expected a kernel over {rank} axes, found {kernel:?}")?;
     let pads = setting(n, "pad", &["t", "l", "b", "r"], 2 * rank)?.unwrap_or(vec![0; 2 * rank]);
     let strides = along_axes("stride")?.unwrap_or(vec![1; rank]);
     check!(!strides.contains(&0), InvalidModel, "expected positive strides, found {strides:?}")?;
