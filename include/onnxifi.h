@@ -470,8 +470,8 @@ onnxStatus onnxGetExtensionFunctionAddress(onnxBackendID backendID,
                                            onnxExtensionFunctionPointer *function);
 
 // Loads and compiles a model, and copies all that it needs of its arguments. Weight descriptors give the values of
-// the graph inputs that they name. `auxPropertiesList` is null, or graph properties up to a 0.
-// `deferredWeightReader` goes to the loader of deferred weights, and nothing else looks at it.
+// the graph inputs that they name. `auxPropertiesList` is null, or graph properties up to a 0. A compiled file needs
+// `ONNXIFI_OPTIMIZATION_AOT` among them. `deferredWeightReader` goes only to the loader of deferred weights.
 ONNXIFI_PUBLIC
 onnxStatus onnxInitGraph(onnxBackend backend,
                          const uint64_t *auxPropertiesList,
@@ -514,7 +514,8 @@ onnxStatus onnxSetIOAndRunGraph(onnxGraph graph,
 // smallest value goes first. Every thread begins with 0.
 ONNXIFI_PUBLIC onnxStatus onnxGlowSetRunPriority(uint64_t priority);
 
-// Releases a graph, and blocks until every run that it has accepted has ended.
+// Releases a graph, and blocks until every run that it has accepted has ended. A run that is still in a loop
+// two seconds later fails.
 ONNXIFI_PUBLIC onnxStatus onnxReleaseGraph(onnxGraph graph);
 
 // Extension: Glow reads this from a C++ request context, which this library does not have. Always

@@ -91,7 +91,8 @@ fn one_compiled_graph_serves_a_retrained_snapshot() {
 
     let mut served = ModelSource { bytes: &compiled, weights, ..ModelSource::default() };
     served.options.allow_compiled = true;
-    assert!(run(&served, &options, x).unwrap_err().message().contains("has a dummy scale"));
+    let error = run(&served, &options, x).unwrap_err();
+    assert!(error.message().contains("has a dummy scale"), "{error}");
     served.options.precision.replace_dummy_tqps = Some(real.lock().clone());
     assert_close(&run(&served, &options, x).unwrap(), expected, 0.0);
 }

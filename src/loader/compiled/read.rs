@@ -111,8 +111,8 @@ fn input_symbols(signature: &Signature) -> Result<HashSet<Symbol>> {
 /// A weight that arrives is checked against `weights`, and then takes its placeholder's place.
 fn check_placeholders(graph: &Graph, weights: &[WeightInfo]) -> Result<()> {
     let types: HashMap<_, _> = weights.iter().map(|own| (&own.name, (own.dtype, &own.shape))).collect();
-    match graph.placeholders().find(|(_, own)| types.get(&own.name) != Some(&(own.dtype, &own.shape))) {
-        Some((_, odd)) => Err(damaged(format!("it lists no weight {:?} of type {}", odd.name, odd.ty()))),
+    match graph.placeholders().find(|(_, own)| types.get(&own.name).is_some_and(|&ty| ty != (own.dtype, &own.shape))) {
+        Some((_, odd)) => Err(damaged(format!("the weight {:?} is not listed as {}", odd.name, odd.ty()))),
         None => Ok(()),
     }
 }
