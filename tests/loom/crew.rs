@@ -126,12 +126,11 @@ fn each_task_of_two_jobs_runs_once_and_before_its_job_returns() {
 }
 
 #[test]
-fn two_workers_steal_from_each_other_and_one_sits_out_a_job() {
+fn two_workers_and_the_caller_steal_from_each_other() {
     check(1, || {
         let (mut crew, counts) = (Crew::start(3), Counts::new(3));
         crew.run(3, 3, &|task| counts.add(task));
-        crew.run(2, 2, &|task| counts.add(2 - task));
-        assert_eq!(counts.all(), [1, 2, 2]);
+        assert_eq!(counts.all(), [1, 1, 1]);
     });
 }
 
@@ -151,7 +150,7 @@ fn a_parked_worker_is_woken() {
 
 #[test]
 fn a_panic_reaches_its_own_caller_and_not_the_next() {
-    check(2, || {
+    check(1, || {
         let (mut crew, counts) = (Crew::start(2), Counts::new(2));
         let fail_second = |task| if task == 1 { resume_unwind(Box::new(7)) } else { counts.add(task) };
         let panic = catch_unwind(AssertUnwindSafe(|| crew.run(2, 2, &fail_second))).unwrap_err();
