@@ -39,8 +39,8 @@ TEXT = """
         scores = MatMul(q, ht)
         shares = Softmax(scores)
         mixed = MatMul(shares, h)
-        y = Loop(trips, "", mixed) <body = body (int64 i, bool go, float[n, 9, 8] old) => (bool on, float[n, 9, 8] new) {
-            on = Identity(go) halved = Mul(old, half) new = Add(halved, h) }>
+        y = Loop(trips, "", mixed) <body = body (int64 i, bool go, float[n, 9, 8] old)
+            => (bool on, float[n, 9, 8] new) { on = Identity(go) halved = Mul(old, half) new = Add(halved, h) }>
         best, which = TopK(y, two)
         codes = QuantizeLinear(x, step, zero)
         real = DequantizeLinear(codes, step, zero)
