@@ -42,7 +42,7 @@ caffe2 := LD_LIBRARY_PATH=$(OUT) OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(or $(CAFF
 
 .PHONY: test-caffe2 bench-caffe2
 .PHONY: demo build python test test-rust test-races test-c test-valgrind test-python soak conformance bench gpu-bundle lint
-.PHONY: install test-installs test-ecosystem test-slow bench-pytorch bench-ray
+.PHONY: test-neon install test-installs test-ecosystem test-slow bench-pytorch bench-ray
 # The steps already use every core, and they share one target directory.
 .NOTPARALLEL:
 
@@ -79,6 +79,9 @@ test-rust: $(call environment,test)
 test-races:
 	cargo test --test suite --no-run
 	tests/gpu/oclgrind.sh cargo test --quiet --test suite gpu::kernels_
+
+test-neon:
+	tests/neon.sh build/rust-aarch64
 
 test-c: python
 	$(MAKE) -C ffi-tests LIBDIR=$(OUT)

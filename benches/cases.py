@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
@@ -27,9 +28,12 @@ class Case:
     tolerance: float = 1e-4
     # Replaces the plain call.
     driver: Callable[[Run, Feed], list[Array]] | None = None
-    from_c: bool = False
+    # The language that calls the engines. From Rust, the peer is called from C.
+    caller: Literal["Python", "C", "Rust"] = "Python"
     # The file that only we run, while the peers run the float model.
     our_file: str | None = None
+    # Our options, as environment variables.
+    our_settings: tuple[tuple[str, str], ...] = ()
 
     @property
     def model(self) -> str:
@@ -129,24 +133,45 @@ HEADLINE = [
     Case("mlp", "MLP 64-64-64-10", random_input("x", 1, 64), target=3),
 ]
 
-FROM_C = [
-    Case("c-mlp", "MLP 64-64-64-10, from C", random_input("x", 1, 64), file="mlp", target=2, from_c=True),
-    Case("c-minilm-16", "MiniLM-L6, 16 tokens, from C", sentences(16), file="minilm", from_c=True),
-    Case("c-resnet50", "ResNet-50, from C", IMAGENET, file="resnet50", from_c=True),
-]
+
+def called_from(caller: Literal["C", "Rust"], mlp_target: float | None = None) -> list[Case]:
+    chosen = {"mlp": mlp_target, "minilm-16": None, "resnet50": None}
+    return [
+        Case(
+            f"{caller.lower()}-{case.name}",
+            f"{case.title}, from {caller}",
+            case.feeds,
+            case.model,
+            chosen[case.name],
+            caller=caller,
+        )
+        for case in HEADLINE
+        if case.name in chosen
+    ]
+
 
 HELD_OUT = [
+    Case("seresnext26", "SE-ResNeXt-26, batch 2, 177 x 201", images(2, 177, 201)),
+    Case("regnetx", "RegNetX-1.6GF, 213 x 187", images(1, 213, 187)),
+    Case("mnasnet", "MnasNet-A1, 251 x 227", images(1, 251, 227)),
+    Case("fcn", "FCN-ResNet-50, dilated, 161 x 193", images(1, 161, 193)),
+    Case("densenet", "DenseNet-121, 201 x 233", images(1, 201, 233)),
+    Case("inception", "Inception-v3, 299 x 299", images(1, 299, 299)),
+    Case("shufflenet", "ShuffleNetV2, batch 3, 211 x 211", images(3, 211, 211)),
+    Case("unet", "U-Net, 168 x 216", images(1, 168, 216)),
+    Case("quartznet", "QuartzNet, 5 blocks, 431 frames", random_input("features", 1, 64, 431)),
+    Case("gru", "GRU, 2 layers, batch 6, 77 steps", random_input("frames", 6, 77, 80)),
+    Case("long-attention", "BERT, 3 layers, 1,500 tokens", lambda: [{"input_ids": indices(8000, 1, 1500)}]),
+]
+
+# These were held out until a kernel was tuned on them.
+TUNED = [
     Case("resnext50", "ResNeXt-50, 199 x 231", images(1, 199, 231)),
     Case("regnety", "RegNetY-800MF, batch 4, 160 x 160", images(4, 160, 160)),
     Case("efficientnet", "EfficientNet-B0, 237 x 253", images(1, 237, 253)),
     Case("deeplab", "DeepLabV3-MobileNetV3, 257 x 321", images(1, 257, 321)),
     Case("convnext", "ConvNeXt-pico, batch 2, 192 x 160", images(2, 192, 160)),
-    Case("inception", "Inception-v3, 299 x 299", images(1, 299, 299)),
-    Case("shufflenet", "ShuffleNetV2, batch 3, 211 x 211", images(3, 211, 211)),
-    Case("unet", "U-Net, 168 x 216", images(1, 168, 216)),
     Case("wav2vec2", "wav2vec 2.0, 3 layers, 1.7 s", random_input("audio", 1, 27_311)),
-    Case("gru", "GRU, 2 layers, batch 6, 77 steps", random_input("frames", 6, 77, 80)),
-    Case("long-attention", "BERT, 3 layers, 1,500 tokens", lambda: [{"input_ids": indices(8000, 1, 1500)}]),
 ]
 
 APPLICATIONS = [
@@ -183,6 +208,13 @@ QUANTIZED = [
 ]
 
 
+def in_16_bits(case: Case) -> Case:
+    """`benches.closeness` measures accuracy."""
+    name, title = f"{case.name}-16-bit", f"{case.title}, our 16 bits against float32"
+    settings = (("GLOW_CONVERT_TO_FP16", "1"),)
+    return Case(name, title, case.feeds, file=case.model, our_settings=settings, target=1.6, tolerance=1e-2)
+
+
 def spellings(model: str, feeds: Callable[[], list[Feed]], *variants: str) -> list[Case]:
     return [Case(f"{model}-{variant}", f"{model}, {variant}", feeds) for variant in variants]
 
@@ -199,10 +231,13 @@ EXPORTERS = [
 
 SUITES = {
     "headline": HEADLINE,
-    "from-c": FROM_C,
+    "from-c": called_from("C", mlp_target=2),
+    "from-rust": called_from("Rust"),
     "held-out": HELD_OUT,
+    "tuned": TUNED,
     "applications": APPLICATIONS,
     "quantized": QUANTIZED,
+    "16-bit": [in_16_bits(case) for case in HEADLINE if case.model in ("minilm", "vit")],
     "exporters": EXPORTERS,
     "operators": [Case(name, name, operator.feeds) for name, operator in OPERATORS.items()],
 }

@@ -44,7 +44,7 @@ def compare(case: Case, engines: list[str], threads: int, rounds: int, seconds: 
     comparison = Comparison(case, threads)
     for _ in range(rounds):
         for engine in engines:
-            if engine in comparison.failures or (case.from_c and engine not in C_ENGINES):
+            if engine in comparison.failures or (case.caller != "Python" and engine not in C_ENGINES):
                 continue
             try:
                 comparison.add(engine, turn.take(case, engine, threads, seconds))

@@ -1,6 +1,8 @@
 """One engine's turn on one case, in a process of its own, because spinning thread pools disturb each other."""
 
 import json
+import mmap
+import os
 import re
 import statistics
 import subprocess
@@ -42,6 +44,21 @@ def reset_peak_memory() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
+def warm_memory(model: Path) -> None:
+    """Reads the file, then touches and frees more memory than loading it takes.
+
+    A hypervisor may take free pages away from its guest. Getting them back costs several times as much as loading
+    a model, and falls on whichever engine happens to be given such pages.
+    """
+    with model.open("rb") as file:
+        while file.read(1 << 16):
+            pass
+    with mmap.mmap(-1, 3 * model.stat().st_size + (128 << 20), mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for page in range(0, len(memory), mmap.PAGESIZE):
+            memory[page] = 1
+
+
 def median_ms(call: Callable[[Any], object], argument: object, seconds: float) -> float:
     clock = time.perf_counter
     times: list[float] = []
@@ -53,7 +70,7 @@ def median_ms(call: Callable[[Any], object], argument: object, seconds: float) -
     return statistics.median(times) * 1e3
 
 
-def median_from_c_ms(repeat: Callable[[int], None], seconds: float) -> float:
+def median_of_batches_ms(repeat: Callable[[int], None], seconds: float) -> float:
     """Times batches of about a millisecond, beside which the way from Python into C does not count."""
     batch = max(1, round(1 / median_ms(repeat, 1, seconds / 20)))
     return median_ms(repeat, batch, seconds) / batch
@@ -61,17 +78,20 @@ def median_from_c_ms(repeat: Callable[[int], None], seconds: float) -> float:
 
 def measure(case: Case, engine: str, threads: int, seconds: float) -> Measurement:
     feeds = reference.feeds(case)
+    path = store.model_path((engine == OURS and case.our_file) or case.model)
+    os.environ.update(case.our_settings)
     caller = None
-    if case.from_c:
-        from .c_callers import Caller
+    if case.caller != "Python":
+        from .callers import Caller
 
         caller = Caller(engine, threads, case, feeds)
     load = caller.load if caller else ENGINES[engine](threads)
 
+    warm_memory(path)
     reset_peak_memory()
     resident = memory_mib("VmRSS")
     start = time.perf_counter()
-    run = case.bind(load(store.model_path((engine == OURS and case.our_file) or case.model)))
+    run = case.bind(load(path))
     first_outputs = run(feeds[0])
     load_ms = (time.perf_counter() - start) * 1e3
     peak_mib = memory_mib("VmHWM") - resident
@@ -84,7 +104,7 @@ def measure(case: Case, engine: str, threads: int, seconds: float) -> Measuremen
         for result, wanted in zip(results, [*expected, expected[0]], strict=True)
         for got, want in zip(result, wanted, strict=True)
     )
-    median = median_from_c_ms(caller.repeat, seconds) if caller else median_ms(run, feeds[0], seconds)
+    median = median_of_batches_ms(caller.repeat, seconds) if caller else median_ms(run, feeds[0], seconds)
     return Measurement(median, load_ms, peak_mib, error)
 
 

@@ -16,7 +16,7 @@ import torch
 
 from .. import store
 from ..operators import OPERATORS
-from . import applications, headline, held_out, quantized
+from . import applications, headline, families, quantized
 from .recipe import Network, Recipe, exported, fetched, traced
 
 
@@ -36,17 +36,23 @@ RECIPES: dict[str, Recipe] = {
     "mobilenetv2": exported(headline.mobilenetv2),
     "vit": exported(headline.vit),
     "dlrm": exported(headline.dlrm),
-    "resnext50": exported(held_out.resnext50),
-    "regnety": exported(held_out.regnety),
-    "efficientnet": exported(held_out.efficientnet),
-    "deeplab": exported(held_out.deeplab),
-    "convnext": exported(held_out.convnext),
-    "inception": exported(held_out.inception),
-    "shufflenet": exported(held_out.shufflenet),
-    "unet": exported(held_out.unet),
-    "wav2vec2": exported(held_out.wav2vec2),
-    "gru": traced(held_out.gru, 17),
-    "long-attention": exported(held_out.long_attention),
+    "seresnext26": exported(families.seresnext26),
+    "regnetx": exported(families.regnetx),
+    "mnasnet": exported(families.mnasnet),
+    "fcn": exported(families.fcn),
+    "densenet": exported(families.densenet),
+    "quartznet": exported(families.quartznet),
+    "resnext50": exported(families.resnext50),
+    "regnety": exported(families.regnety),
+    "efficientnet": exported(families.efficientnet),
+    "deeplab": exported(families.deeplab),
+    "convnext": exported(families.convnext),
+    "inception": exported(families.inception),
+    "shufflenet": exported(families.shufflenet),
+    "unet": exported(families.unet),
+    "wav2vec2": exported(families.wav2vec2),
+    "gru": traced(families.gru, 17),
+    "long-attention": exported(families.long_attention),
     "piper": fetched("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "kokoro": applications.kokoro,
     "whisper-encoder": exported(applications.whisper_encoder),

@@ -100,7 +100,7 @@ def with_plausible_weights(module: nn.Module, sample: Tensor | None = None) -> n
     if sample is not None:
         module.eval()
         for layer in module.modules():
-            if isinstance(layer, nn.BatchNorm2d):
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
                 layer.train()
                 layer.momentum = 1.0
         module(sample)

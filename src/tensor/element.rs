@@ -81,6 +81,10 @@ impl Number {
 
     /// Writes one element of a numeric type: floats round to nearest, integers wrap.
     pub(super) fn encode(self, dtype: DType, overflow: Overflow, bytes: &mut [u8]) {
+        if let Some(format) = Format::of(dtype) {
+            bytes[0] = format.encode(self.to_f64(), overflow);
+            return;
+        }
         match (dtype, self) {
             // Through f64, a large integer would round twice.
             (DType::F32, Self::Int(value)) => bytes.copy_from_slice(&(value as f32).to_le_bytes()),
@@ -89,7 +93,6 @@ impl Number {
             (DType::F16, _) => bytes.copy_from_slice(&f16::from_f64(self.to_f64()).to_le_bytes()),
             (DType::BF16, _) => bytes.copy_from_slice(&bf16::from_f64(self.to_f64()).to_le_bytes()),
             (DType::Bool, _) => bytes[0] = (self.to_f64() != 0.0).into(),
-            _ if let Some(format) = Format::of(dtype) => bytes[0] = format.encode(self.to_f64(), overflow),
             // ONNX leaves a float beyond an integer type undefined. NumPy's sub-byte types make it zero.
             (_, Self::Float(value))
                 if dtype.bits() < 8

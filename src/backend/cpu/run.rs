@@ -231,13 +231,14 @@ impl<'output> Run<'_, '_, 'output> {
         let owned = match operand.place {
             Place::Owned(index) => Some(self.workspace.owned[index].clone()),
             Place::Constant(value) => self.program.constants[value.index()].clone().map(Value::from),
-            Place::Input(index) if let Input::Owned(value) = &self.inputs[index] => Some(value.clone()),
+            Place::Input(index) if operand.shape.is_none() || matches!(self.inputs[index], Input::Owned(_)) => {
+                Some(self.inputs[index].to_value()?)
+            }
             _ => None,
         };
         match owned {
             Some(Value::Tensor(tensor)) if operand.shape.is_some() => Ok(tensor.reshaped(self.shape(operand))?.into()),
             Some(other) => Ok(other),
-            None if let (Place::Input(index), None) = (operand.place, operand.shape) => self.inputs[index].to_value(),
             None => Ok(self.view(operand)?.to_tensor()?.into()),
         }
     }

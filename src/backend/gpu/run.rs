@@ -74,7 +74,8 @@ impl Workspace {
                 encoding?
             }
         };
-        let encoding = self.encodings.push_mut(encoding);
+        self.encodings.push(encoding);
+        let encoding = self.encodings.last_mut().expect("it has just been pushed");
         for (index, (output, (_, shape))) in outputs.iter().zip(&encoding.outputs).enumerate() {
             output.check_fits(program.plan.outputs[index].dtype, shape).within(|| format!("output {index}"))?;
         }

@@ -194,7 +194,10 @@ impl Builder {
             self.as_sizes(trips).filter(|_| runs_to_the_end).and_then(|sizes| sizes.values.first().cloned());
 
         let mut symbols = Vec::new();
-        let mut new_symbol = || *symbols.push_mut(self.new_size());
+        let mut new_symbol = || {
+            symbols.push(self.new_size());
+            symbols[symbols.len() - 1]
+        };
         let mut results = Vec::new();
         for assumption in &assumptions {
             results.push(assumption.instance(&mut new_symbol)?);

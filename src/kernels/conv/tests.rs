@@ -163,9 +163,9 @@ fn narrow_convolutions_match() {
     sweep(40, |random| {
         let (kind, rank) = (Kind::Narrow, random.size(1, 3));
         let mut slides = [Slide::UNIT; 3];
-        for axis in 3 - rank..3 {
+        for (axis, slot) in slides.iter_mut().enumerate().skip(3 - rank) {
             let (kernel, stride) = (if axis == 0 { 1 } else { random.size(1, 6 - rank) }, random.pick(&[1, 1, 2, 3]));
-            slides[axis] = slide(random, kind, kernel, stride, [70, 9, 3][rank - 1]);
+            *slot = slide(random, kind, kernel, stride, [70, 9, 3][rank - 1]);
         }
         let groups = random.pick(&[1, 1, 2, 6]);
         let outputs = if groups == 1 { random.size(1, 70) } else { random.pick(&[1, 2, 4, 5, 8, 19]) };

@@ -19,6 +19,9 @@ use crate::kernels::GRAIN_BYTES;
 use crate::kernels::slide::Slide;
 use crate::{pool, simd};
 
+/// Lines of the image that are shorter make poor tiles by themselves, so their padding is multiplied like the rest.
+const LEAST_SKIPPING_WIDTH: usize = if cfg!(test) { 2 } else { 5 };
+
 /// Weights, and the attributes that do not depend on the input's size.
 #[derive(Clone, Copy, Debug)]
 pub struct Filters<'a> {
@@ -192,8 +195,10 @@ impl Tiled {
             }
         };
         let asymmetry = self.asymmetry.as_ref().map(|(ones, zero_points)| (ones, &zero_points[..]));
+        let skips = zero_point == 0 && slides[0].kernel == 1 && slides[2].output >= LEAST_SKIPPING_WIDTH;
+        let zero_padded = skips.then_some(slides[1]);
         let mut multiply = |bytes: &[u8]| {
-            let left = Left { bytes, grid, runs: &runs, group_stride: pixel / groups };
+            let left = Left { bytes, grid, runs: &runs, group_stride: pixel / groups, zero_padded };
             product::multiply(&left, &self.panels, Centering { initial: &initial, asymmetry }, finish, out);
         };
 

@@ -5,9 +5,12 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::engine::{STEP_BYTES, TILE_COLUMNS, TILE_ROWS};
 use super::finish::{Block, Destination, Finish};
 use super::panels::Panels;
+use crate::kernels::slide::Slide;
 use crate::pool;
 use crate::simd::{self, Level};
 
@@ -30,11 +33,28 @@ pub(super) struct Left<'a> {
     /// Where each run starts within a row.
     pub runs: &'a [usize],
     pub group_stride: usize,
+    /// The window down the grid's third axis, if its padding is zeros that are worth skipping. Its taps share the runs
+    /// equally.
+    pub zero_padded: Option<Slide>,
 }
 
 impl Left<'_> {
     fn rows(&self) -> usize {
         self.grid.iter().map(|axis| axis.0).product()
+    }
+
+    /// Cuts `rows` into parts that need the same runs.
+    fn parts(&self, rows: Range<usize>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        let (mut start, width) = (rows.start, self.grid[3].0);
+        std::iter::from_fn(move || {
+            let first = Some(std::mem::replace(&mut start, rows.end)).filter(|&first| first < rows.end)?;
+            let Some(down) = self.zero_padded else { return Some((first..rows.end, 0..self.runs.len())) };
+            let taps_at = |line: usize| down.taps(line % down.output);
+            let (taps, per_tap) = (taps_at(first / width), self.runs.len() / down.kernel);
+            let next = (first / width + 1..rows.end.div_ceil(width)).find(|&line| taps_at(line) != taps);
+            start = next.map_or(rows.end, |line| line * width);
+            Some((first..start, taps.start * per_tap..taps.end * per_tap))
+        })
     }
 
     fn locate(&self, first: usize, starts: &mut [usize]) {
@@ -117,12 +137,19 @@ impl Product<'_> {
         self.left.locate(rows.start, starts);
         let (engine, mut initial, mut summed_group) = (&self.right.engine, [0; TILE_COLUMNS], None);
         // Results in floats are better stored a tile at a time, while the next tile is summed.
-        let (tiles, together) =
-            (rows.len().div_ceil(engine.rows), if self.out.is_folded() { FINISHED_TILES } else { 1 });
+        let together = if self.out.is_folded() { FINISHED_TILES } else { 1 };
         assert!(together * engine.rows * TILE_COLUMNS <= sums.len());
-        let (short, taller) = (rows.len() / tiles.max(1), rows.len() % tiles.max(1));
-        let start_of = |tile: usize| tile.min(tiles) * short + tile.min(taller);
-        let batches = || (0..tiles).step_by(together).map(|tile| start_of(tile)..start_of(tile + together));
+        let mut batches = SmallVec::<[_; 64]>::new();
+        for (part, runs) in self.left.parts(rows.clone()) {
+            let tiles = part.len().div_ceil(engine.rows);
+            let (short, taller) = (part.len() / tiles, part.len() % tiles);
+            let start_of = |tile: usize| part.start - rows.start + tile.min(tiles) * short + tile.min(taller);
+            batches.extend(
+                (0..tiles).step_by(together).map(|tile| (start_of(tile)..start_of(tile + together), runs.clone())),
+            );
+        }
+        let fetching =
+            batches.iter().map(|(rows, runs)| rows.len() * runs.len()).sum::<usize>() / self.left.runs.len().max(1);
 
         for panel in &self.right.list[panels] {
             let left = (&self.left.bytes[panel.group * self.left.group_stride..], self.left.runs);
@@ -130,7 +157,7 @@ impl Product<'_> {
                 && summed_group.replace(panel.group) != Some(panel.group)
             {
                 let mut tiles = ones.tiles(&ones.list[0], left, &[0; _], 0);
-                for batch in batches() {
+                for batch in batches.iter().map(|batch| batch.0.clone()) {
                     // SAFETY: `multiply` has checked the left side, and the assertion the sums.
                     unsafe { engine.sum_rows(&mut tiles, &starts[batch.clone()], sums.as_mut_ptr()) };
                     batch.zip(sums.chunks(TILE_COLUMNS)).for_each(|(row, sums)| row_sums[row] = sums[0]);
@@ -139,10 +166,12 @@ impl Product<'_> {
             (self.centering.initial)(panel.columns.clone(), &mut initial[..panel.columns.len()]);
             // The next layer's weights often follow the last panel. If nothing does, each request for them is slow.
             let fetches = panel.bytes.end < self.right.bytes().len() || self.has_few_blocks;
-            let mut tiles = self.right.tiles(panel, left, &initial, if fetches { rows.len() } else { 0 });
+            let mut tiles = self.right.tiles(panel, left, &initial, if fetches { fetching } else { 0 });
             tiles.results = self.out.results(rows.start, panel.columns.start);
-            for batch in batches() {
+            let (weights, run_bytes) = (tiles.weights, self.right.steps * panel.vectors * engine.vector_bytes());
+            for (batch, runs) in batches.iter().cloned() {
                 let own = rows.start + batch.start..rows.start + batch.end;
+                (tiles.weights, tiles.runs) = (weights.wrapping_add(runs.start * run_bytes), &self.left.runs[runs]);
                 // SAFETY: as above.
                 unsafe { engine.sum_rows(&mut tiles, &starts[batch.clone()], sums.as_mut_ptr()) };
                 if let Some((_, zero_points)) = self.centering.asymmetry {

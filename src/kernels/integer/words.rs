@@ -75,8 +75,13 @@ impl WordProduct {
             let mut all_steps = smallvec::SmallVec::<[Step<'_>; 6]>::new();
             all_steps.extend([Step::Scale(&self.column_scales), Step::ScaleRows(scales)]);
             all_steps.extend_from_slice(steps);
-            let left =
-                Left { bytes: words, grid: [(1, 0), (1, 0), (1, 0), (rows, pitch)], runs: &[0], group_stride: 0 };
+            let left = Left {
+                bytes: words,
+                grid: [(1, 0), (1, 0), (1, 0), (rows, pitch)],
+                runs: &[0],
+                group_stride: 0,
+                zero_padded: None,
+            };
             let (centering, finish) = (
                 Centering { initial: &|_, _| (), asymmetry: None },
                 Finish { steps: &all_steps, outcome: Outcome::Real },

@@ -1,4 +1,4 @@
-"""Engines called from C. Python only sets the calls up; the timed loop is in `benches/c/`."""
+"""Engines called from C or Rust. Python only sets the calls up; the timed loop is in `benches/c/` or `benches/rust/`."""
 
 import ctypes
 import os
@@ -42,7 +42,13 @@ def engine_library(engine: str) -> Path:
     return next(Path(package.origin).parent.glob("capi/libonnxruntime.so*"))
 
 
-def compile_caller(engine: str) -> ctypes.CDLL:
+def compile_rust_caller() -> ctypes.CDLL:
+    command = ["cargo", "build", "--quiet", "--release", "--workspace", "--example", "bench_caller"]
+    subprocess.run(command, cwd=store.ROOT, check=True)
+    return ctypes.CDLL(str(engine_library(OURS).parent / "examples/libbench_caller.so"))
+
+
+def compile_c_caller(engine: str) -> ctypes.CDLL:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # Loaded first, so that the caller finds its symbols without a search path.
     ctypes.CDLL(str(engine_library(engine)), ctypes.RTLD_GLOBAL)
@@ -58,7 +64,8 @@ class Caller:
     """Runs the feeds of one case. A C program allocates the outputs itself, so their shapes come from the reference."""
 
     def __init__(self, engine: str, threads: int, case: Case, feeds: list[Feed]) -> None:
-        self.library = compile_caller(engine)
+        is_rust = engine == OURS and case.caller == "Rust"
+        self.library = compile_rust_caller() if is_rust else compile_c_caller(engine)
         self.names = reference.output_names(case)
         self.templates = {id(feed): outputs for feed, outputs in zip(feeds, reference.outputs(case), strict=True)}
         self.bound: object = None

@@ -1,4 +1,4 @@
-"""Other families at odd sizes. Replace a model once a kernel has been tuned on it.
+"""Other families at odd sizes, for the held-out and the tuned suite.
 
 Weights are seeded and random, except where a random network amplifies rounding errors beyond the tolerance.
 """
@@ -14,6 +14,27 @@ from .recipe import Call, Network, with_plausible_weights
 def image_network(module: nn.Module, batch: int, height: int, width: int) -> Network:
     module = with_plausible_weights(module, torch.randn(4, 3, height, width))
     return Network(module, {"image": torch.randn(batch, 3, height, width)}, ["output"])
+
+
+def seresnext26() -> Network:
+    return image_network(timm.create_model("seresnext26d_32x4d"), 2, 177, 201)
+
+
+def regnetx() -> Network:
+    return image_network(models.regnet_x_1_6gf(), 1, 213, 187)
+
+
+def mnasnet() -> Network:
+    return image_network(timm.create_model("semnasnet_100"), 1, 251, 227)
+
+
+def fcn() -> Network:
+    model = models.segmentation.fcn_resnet50(weights_backbone=None)
+    return image_network(Call(model, lambda model, image: model(image)["out"]), 1, 161, 193)
+
+
+def densenet() -> Network:
+    return image_network(models.densenet121(), 1, 201, 233)
 
 
 def resnext50() -> Network:
@@ -75,6 +96,32 @@ class UNet(nn.Module):
 
 def unet() -> Network:
     return image_network(UNet([24, 48, 96, 192], classes=5), 1, 168, 216)
+
+
+def separable(inputs: int, outputs: int, taps: int, stride: int = 1) -> list[nn.Module]:
+    depthwise = nn.Conv1d(inputs, inputs, taps, stride, taps // 2, groups=inputs, bias=False)
+    return [depthwise, nn.Conv1d(inputs, outputs, 1, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
+
+
+class QuartzBlock(nn.Module):
+    """A block of the speech recognizer of Kriman et al. (2019)."""
+
+    def __init__(self, inputs: int, outputs: int, taps: int) -> None:
+        super().__init__()
+        layers = [layer for width in (inputs, outputs, outputs) for layer in separable(width, outputs, taps)]
+        self.body = nn.Sequential(*layers[:-1])
+        self.shortcut = nn.Sequential(nn.Conv1d(inputs, outputs, 1, bias=False), nn.BatchNorm1d(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.body(x) + self.shortcut(x))
+
+
+def quartznet() -> Network:
+    sizes = [(256, 256, 33), (256, 256, 39), (256, 512, 51), (512, 512, 63), (512, 512, 75)]
+    blocks = [QuartzBlock(*size) for size in sizes]
+    model = nn.Sequential(*separable(64, 256, 33, stride=2), *blocks, *separable(512, 1024, 87), nn.Conv1d(1024, 29, 1))
+    model = with_plausible_weights(model, torch.randn(4, 64, 431))
+    return Network(model, {"features": torch.randn(1, 64, 431)}, ["logits"])
 
 
 def wav2vec2() -> Network:
