@@ -1,4 +1,4 @@
-"""Engines called from C or Rust. Python only sets the calls up; the timed loop is in `benches/c/` or `benches/rust/`."""
+"""Engines called from C or Rust. Python only sets the calls up; the timed loop is in `benches/c` or `benches/rust`."""
 
 import ctypes
 import os

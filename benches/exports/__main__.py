@@ -16,7 +16,7 @@ import torch
 
 from .. import store
 from ..operators import OPERATORS
-from . import applications, headline, families, quantized
+from . import applications, families, headline, quantized
 from .recipe import Network, Recipe, exported, fetched, traced
 
 

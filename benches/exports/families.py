@@ -29,8 +29,10 @@ def mnasnet() -> Network:
 
 
 def fcn() -> Network:
-    model = models.segmentation.fcn_resnet50(weights_backbone=None)
-    return image_network(Call(model, lambda model, image: model(image)["out"]), 1, 161, 193)
+    trained = timm.create_model("resnet50.a1_in1k", pretrained=True, output_stride=8, num_classes=0, global_pool="")
+    head = with_plausible_weights(models.segmentation.fcn.FCNHead(2048, 21))
+    model = nn.Sequential(trained, head, nn.Upsample((161, 193), mode="bilinear"))
+    return Network(model, {"image": torch.randn(1, 3, 161, 193)}, ["output"])
 
 
 def densenet() -> Network:

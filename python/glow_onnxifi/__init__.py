@@ -5,6 +5,8 @@
 >>> (logits,) = session.run(None, {"image": image})
 """
 
+# The native module calls it, and a first run should not have to import anything.
+from . import _arrays  # noqa: F401
 from ._native import DeviceArray, __version__
 from .ahead import compile_model
 from .errors import (

@@ -12,7 +12,7 @@ use crate::limits::memory;
 use crate::loader::{Hints, Loaded, Model};
 use crate::options::Options;
 use crate::pool::{self, Lease};
-use crate::quant;
+use crate::{quant, simd};
 
 /// Compiles networks for its devices and decides which request computes next. Its networks keep it alive, and its
 /// threads end when it is dropped.
@@ -33,6 +33,7 @@ impl HostManager {
     /// Opens the devices that `options` ask for. No thread starts before there is work for it.
     pub fn new(options: &Options) -> Result<Arc<Self>> {
         memory::set_ceiling(options.max_memory);
+        simd::check_requested_level()?;
         let devices = Device::discover(options)?;
         let pool = Lease::new(options.num_threads);
         let mut options = Options { backend: devices[0].kind(), ..options.clone() };

@@ -5,6 +5,8 @@ use std::cell::Cell;
 use once_cell::sync::Lazy;
 
 use super::{Isa, Portable};
+use crate::check;
+use crate::error::Result;
 
 /// An instruction set that this processor supports; [`dispatch!`](super::dispatch) turns it into a type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,16 +92,39 @@ impl Level {
     }
 }
 
-static FASTEST: Lazy<Level> = Lazy::new(|| Level::available().next().unwrap_or(Level::Portable(Portable)));
+/// It is no option, since it cannot change while weights that were packed for one instruction set are alive.
+const VARIABLE: &str = "GLOW_INSTRUCTION_SET";
+
+static REQUESTED: Lazy<Result<Option<Level>>> = Lazy::new(|| {
+    let name = std::env::var(VARIABLE).unwrap_or_default();
+    let found = Level::available().find(|level| level.name().eq_ignore_ascii_case(name.trim()));
+    let names = || Level::available().map(Level::name).collect::<Vec<_>>().join(", ");
+    check!(
+        found.is_some() || name.trim().is_empty(),
+        InvalidOption,
+        "{VARIABLE}: expected one of {}, found {name:?}",
+        names()
+    )?;
+    Ok(found)
+});
+static DEFAULT: Lazy<Level> = Lazy::new(|| {
+    REQUESTED.clone().ok().flatten().or_else(|| Level::available().next()).unwrap_or(Level::Portable(Portable))
+});
+
+/// Fails if the environment asks for an instruction set that this processor lacks.
+pub fn check_requested_level() -> Result<()> {
+    REQUESTED.clone().map(drop)
+}
 
 thread_local! {
     static CHOSEN: Cell<Option<Level>> = const { Cell::new(None) };
 }
 
-/// The instruction set that kernels called from this thread use: the fastest, except inside [`with_level`].
+/// The instruction set that kernels called from this thread use: the one that the environment asks for or the
+/// fastest, except inside [`with_level`].
 #[inline]
 pub fn level() -> Level {
-    CHOSEN.get().unwrap_or_else(|| *FASTEST)
+    CHOSEN.get().unwrap_or_else(|| *DEFAULT)
 }
 
 /// Runs `body` with [`level`] giving `chosen` on this thread.

@@ -49,7 +49,7 @@ mod tests;
 pub use self::{avx2::Avx2, avx512::Avx512};
 pub use cache::{CACHE_LINE, Caches, caches, prefetch, prefetch_l2};
 pub use isa::{Isa, MAX_LANES};
-pub use level::{Level, for_each_level, level, with_level};
+pub use level::{Level, check_requested_level, for_each_level, level, with_level};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
