@@ -19,6 +19,7 @@ from .errors import (
     InvalidDataError,
     InvalidModelError,
     OutOfMemoryError,
+    StoppedError,
     UnsupportedError,
 )
 from .layout import AssignedPartition, Layout, Partition
@@ -60,6 +61,7 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "Step",
+    "StoppedError",
     "UnsupportedError",
     "__version__",
     "compile_model",

@@ -66,7 +66,7 @@ class SessionOptions:
 
 @dataclass(slots=True)
 class RunOptions:
-    """Settings of one `run`. There is no `terminate`, since a run cannot be stopped."""
+    """Settings of one `run`. In place of `terminate` there is `InferenceSession.stop_runs`."""
 
     # Of the runs that wait for their turn, the one with the smallest value goes first.
     priority: int = 0

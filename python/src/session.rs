@@ -109,6 +109,11 @@ impl NativeSession {
         Ok((loaded.selected(py, outputs, &selection)?, steps.collect()))
     }
 
+    /// Makes the runs that other threads are computing raise `StoppedError`. Later runs are not affected.
+    fn stop_runs(&self) -> Result<()> {
+        self.loaded().map(|loaded| loaded.session.stop_runs())
+    }
+
     fn _left_in_float(&self) -> Result<Vec<String>> {
         Ok(self.loaded()?.session.signature().left_in_float.clone())
     }

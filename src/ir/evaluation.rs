@@ -1,9 +1,13 @@
 //! What a reference evaluation can see, and the one way to call it.
 
 use super::Operator;
-use crate::error;
 use crate::error::Result;
-use crate::tensor::{Bindings, DType, Number, Shape, Tensor, Type, Value};
+use crate::limits::run::checkpoint;
+use crate::tensor::{Bindings, DType, Dim, Number, Shape, Tensor, Type, Value};
+use crate::{check, error};
+
+/// A reference evaluation can take hours, so the run may end in the middle of it.
+const ELEMENTS_PER_CHECKPOINT: usize = 256;
 
 /// Runs the regions of one node, in whatever way the backend compiled them.
 pub trait RunRegions {
@@ -33,8 +37,15 @@ impl<'a> Evaluation<'a> {
     pub fn apply(mut self, op: &dyn Operator) -> Result<Vec<Value>> {
         let results = op.evaluate(&mut self)?;
         for (ty, result) in self.output_types.iter().zip(&results) {
-            if let Value::Tensor(tensor) = result {
+            if let Value::Tensor(tensor) = result
+                && !(op.binds().is_empty() && op.regions().is_empty())
+            {
                 self.bindings.bind_shape(op.binds(), ty.dims(), tensor.shape());
+                // These operators declare their results, and one from a compiled file may do so wrongly.
+                let agrees =
+                    |(dim, &size): (&Dim, &usize)| dim.evaluate(self.bindings).is_none_or(|own| own == size as i64);
+                let fits = tensor.shape().len() == ty.dims().len() && ty.dims().iter().zip(tensor.shape()).all(agrees);
+                check!(fits, MismatchingShape, "expected {ty}, found shape {:?}", tensor.shape())?;
             }
         }
         Ok(results)
@@ -54,7 +65,13 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Computes a single numeric output, element by element from its flat index.
-    pub fn compute(&self, element: impl FnMut(usize) -> Result<Number>) -> Result<Vec<Value>> {
+    pub fn compute(&self, mut element: impl FnMut(usize) -> Result<Number>) -> Result<Vec<Value>> {
+        let element = |index: usize| {
+            if (index + 1).is_multiple_of(ELEMENTS_PER_CHECKPOINT) {
+                checkpoint()?;
+            }
+            element(index)
+        };
         Ok(vec![Tensor::from_fn(self.output_dtype(0), &self.output_shape(0)?, element)?.into()])
     }
 

@@ -29,7 +29,7 @@ pub enum SavedWeights {
 }
 
 impl HostManager {
-    /// Optimizes and partitions a model for devices like these, and writes a file that loads like any model. Nothing
+    /// Optimizes and partitions a model for devices like these, and writes a file for `allow_compiled` to load. Nothing
     /// is put on the devices. Gives a sentence for each layer that `load_profile` could not quantize.
     pub fn compile_to_file(&self, source: &ModelSource<'_>, path: &Path, saved: SavedWeights) -> Result<Vec<String>> {
         source.check_is_not(path)?;
@@ -53,7 +53,7 @@ impl HostManager {
         source: &ModelSource<'_>,
         saved: SavedWeights,
     ) -> Result<CompiledModel> {
-        let source = &source.with_precision_of(self.options())?;
+        let source = &source.with_options(self.options())?;
         let open = |weights: Vec<Weight>| match ONNXIFIModelLoader::open(model.clone(), weights, &source.options)? {
             Opened::Source { loaded, hints, deferred } => match quant::prepare(loaded, self.options(), None)? {
                 Loaded::Ready(model) => Ok((*model, hints, deferred)),

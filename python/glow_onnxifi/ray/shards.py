@@ -63,7 +63,8 @@ class ShardHolder:
         files.check()
         for index, shard in shards.items():
             weights = files.path if shard.weights else None
-            self.sessions[index] = InferenceSession(shard.model, weights=weights, **{**options, **APPLIED_BY_CUTTING})
+            settings = {**options, **APPLIED_BY_CUTTING, "allow_compiled": True}
+            self.sessions[index] = InferenceSession(shard.model, weights=weights, **settings)
         files.check()
 
     def weight_bytes(self) -> int:

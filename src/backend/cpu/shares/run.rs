@@ -10,6 +10,7 @@ use crate::backend::OperatorTime;
 use crate::backend::cpu::program::Program;
 use crate::backend::cpu::workspace::{Fraction, Workspace};
 use crate::error::{Context, Result};
+use crate::limits::run::Allowance;
 use crate::pool;
 use crate::tensor::{Bindings, Input, Output, Shape, Tensor, TensorView, TensorViewMut};
 
@@ -61,8 +62,10 @@ impl Program {
         let mut shares: SmallVec<[Share<'_>; 2]> = (0..cut.threads).map(share).collect();
         drop(rest);
         let start = trace.is_some().then(Instant::now);
+        let allowance = Allowance::current();
         pool::for_each_chunk(&mut shares, 1, |_, share| {
-            share[0].outcome = pool::alone(|| self.run_share(cut, &mut share[0], inputs, &shapes, bindings));
+            let run = || self.run_share(cut, &mut share[0], inputs, &shapes, bindings);
+            share[0].outcome = pool::alone(|| Allowance::scope(allowance.clone(), run));
         });
 
         if let (Some(trace), Some(start)) = (trace, start) {
