@@ -210,7 +210,7 @@ QUANTIZED = [
 
 def in_16_bits(case: Case) -> Case:
     """`benches.closeness` measures accuracy."""
-    name, title = f"{case.name}-16-bit", f"{case.title}, our 16 bits against float32"
+    name, title = f"16-bit-{case.name}", f"{case.title}, our 16 bits against float32"
     settings = (("GLOW_CONVERT_TO_FP16", "1"),)
     return Case(name, title, case.feeds, file=case.model, our_settings=settings, target=1.6, tolerance=1e-2)
 

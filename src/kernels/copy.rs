@@ -67,6 +67,8 @@ pub fn copy(shape: &[usize], element_size: usize, source: &[u8], from: Layout, t
     let block_rows = block_rows.max(1);
     let (row_blocks, column_blocks) = (rows.len.div_ceil(block_rows), columns.len.div_ceil(block_columns));
     let blocks = row_blocks * column_blocks;
+    // Threads divide the longer side of a transpose, as the steps before and after it divide an image's pixels.
+    let by_columns = transposed && columns.len > rows.len;
 
     let copy_plane = plane_function(element_size);
     let (level, target) = (simd::level(), SharedOutput::new(target));
@@ -75,7 +77,12 @@ pub fn copy(shape: &[usize], element_size: usize, source: &[u8], from: Layout, t
         let mut plane = range.start / blocks;
         outer.visit(plane..range.end.div_ceil(blocks), |start| {
             for block in range.start.saturating_sub(plane * blocks)..blocks.min(range.end - plane * blocks) {
-                let (row, column) = (block / column_blocks * block_rows, block % column_blocks * block_columns);
+                let (row, column) = if by_columns {
+                    (block % row_blocks, block / row_blocks)
+                } else {
+                    (block / column_blocks, block % column_blocks)
+                };
+                let (row, column) = (row * block_rows, column * block_columns);
                 let mut at = [start[FROM] + from.offset as isize, start[TO] + to.offset as isize];
                 rows.advance(&mut at, row as isize);
                 columns.advance(&mut at, column as isize);

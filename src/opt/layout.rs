@@ -25,6 +25,9 @@ pub(super) const RULES: &[Rule] = &[
     into_product,
 ];
 
+/// A product with its bias and a scale.
+const PRODUCT_DEPTH: usize = 3;
+
 /// For the transposes that have found nothing to cancel with.
 pub(super) const FINAL_RULES: &[Rule] = &[before_enlarging];
 
@@ -42,17 +45,20 @@ fn transpose(g: &mut Rewriter, x: ValueId, permutation: &[usize]) -> Option<Valu
     .ok()
 }
 
+/// The node that made `value`, the one that made its first computed input, and so on.
+fn upstream(g: &Graph, value: ValueId) -> impl Iterator<Item = &Node> {
+    std::iter::successors(g.producer(value), |node| node.inputs.iter().find_map(|&input| g.producer(input)))
+}
+
 /// Whether a convolution or pool is not far upstream, which makes its layout the one worth keeping.
 pub(super) fn follows_window(g: &Graph, value: ValueId) -> bool {
-    let upstream =
-        std::iter::successors(g.producer(value), |node| node.inputs.iter().find_map(|&input| g.producer(input)));
     let is_windowed = |node: &Node| {
         node.op::<Conv>().is_some()
             || node.op::<ConvTranspose>().is_some()
             || node.op::<Pool>().is_some()
             || node.op::<IntegerProduct>().is_some_and(|op| matches!(op.form, ProductForm::Conv { .. }))
     };
-    upstream.take(MAX_DEPTH).any(is_windowed)
+    upstream(g, value).take(MAX_DEPTH).any(is_windowed)
 }
 
 fn merge_transposes(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
@@ -75,7 +81,11 @@ fn untranspose_operands(g: &mut Rewriter, node: &Node) -> Option<(Vec<usize>, Ve
             || transposed(g, input).is_some()
             || View::dense(g.dims(input)).transposed(&inverse).is_contiguous()
     };
-    if !node.inputs.iter().all(is_cheap) && !follows_window(g, source) {
+    // A product's will not, since products and the norms before them stay in the model's layout.
+    let is_product =
+        |&input: &ValueId| upstream(g, input).take(PRODUCT_DEPTH).any(|node| node.op::<MatMul>().is_some());
+    let mut costly = node.inputs.iter().filter(|input| !is_cheap(input)).peekable();
+    if costly.peek().is_some() && (costly.any(is_product) || !follows_window(g, source)) {
         return None;
     }
     let mut undo = |&input: &ValueId| {

@@ -252,6 +252,22 @@ fn gates_join_the_pointwise_convolution_after_them() {
 }
 
 #[test]
+fn the_residuals_of_products_keep_their_layout_after_a_convolution() {
+    let block = |s: &mut Sketch| {
+        let x = image(s);
+        let x = conv_3x3(s, x)?;
+        let mut tokens = s.b.transpose(x, &[0, 3, 2, 1])?;
+        for _ in 0..3 {
+            let weights = s.weights(&[4, 4]);
+            let update = s.b.matmul(tokens, weights)?;
+            tokens = s.b.add(tokens, update)?;
+        }
+        Ok(vec![tokens])
+    };
+    assert_eq!(steps(block), "Transpose Conv Transpose MatMul MatMul MatMul");
+}
+
+#[test]
 fn a_result_is_transposed_before_it_is_enlarged() {
     let resized = |len: usize| {
         steps(|s| {

@@ -61,11 +61,13 @@ pub struct Site<'a> {
     pub node: &'a Node,
     packings: &'a Packings,
     absorbed: Vec<Cell<bool>>,
+    /// Into how many [shares](super::shares) the samples of a run will be cut.
+    pub(super) parts: usize,
 }
 
 impl<'a> Site<'a> {
     pub(super) fn new(graph: &'a Graph, node: &'a Node, packings: &'a Packings) -> Self {
-        Self { graph, node, packings, absorbed: vec![Cell::new(false); node.inputs.len()] }
+        Self { graph, node, packings, absorbed: vec![Cell::new(false); node.inputs.len()], parts: 1 }
     }
 
     pub fn op<T: Operator>(&self) -> Option<&'a T> {
@@ -96,6 +98,11 @@ impl<'a> Site<'a> {
 
     pub fn output_dims(&self) -> &'a [Dim] {
         self.graph.dims(self.node.output())
+    }
+
+    /// How many of these samples or rows one call is likely to get, unless only a run knows their number.
+    pub fn at_once(&self, all: &Dim) -> Option<usize> {
+        Some(all.as_usize()?.div_ceil(self.parts))
     }
 
     pub fn constant(&self, input: usize) -> Option<&'a Tensor> {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::bind;
 use super::kernel::{Kernel, Packings, Site};
-use super::shares::Shares;
+use super::shares::{Cut, Shares};
 use super::workspace::Workspace;
 use crate::backend::{Executable, Request};
 use crate::error::{Context, Result};
@@ -63,13 +63,15 @@ impl Program {
         let plan = Plan::new(&graph, &|node| bindings[node].is_some());
         let has_kernels = plan.steps.iter().all(|step| bindings[step.node].is_some());
         let shares = has_kernels.then(|| Shares::of(&graph, &plan)).flatten();
+        let parts = shares.as_ref().and_then(|shares| shares.cut(&Bindings::default())).map_or(1, Cut::parts);
         let (mut text, weight_bytes, mut uses_left) = (graph.to_string(), graph.weight_bytes(), graph.use_counts());
         let mut constants = Constants { kept: vec![None; graph.value_count()], by_storage: HashMap::new() };
 
         let mut actions = Vec::new();
         for step in &plan.steps {
             let node = &graph.nodes()[step.node];
-            let site = Site::new(&graph, node, packings);
+            let mut site = Site::new(&graph, node, packings);
+            site.parts = parts;
             let method = match bindings[step.node] {
                 Some(binding) => (binding.prepare)(&site).map(Method::Kernel),
                 None => Method::reference(&graph, node, packings),

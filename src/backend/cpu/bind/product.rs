@@ -76,7 +76,7 @@ fn right_side<'a>(bytes: &'a [u8], shape: &[usize], transposed: bool, index: usi
 pub(super) fn matmul(site: &Site<'_>, MatMul { transpose_b, epilogue }: MatMul) -> Result<Kernel> {
     let epilogue = epilogue_of(&epilogue);
     let leading = site.output_dims().split_last().map_or(&[][..], |(_, leading)| leading);
-    let all_rows = leading.iter().product::<Dim>().as_usize();
+    let all_rows = site.at_once(&leading.iter().product());
     let packed = site.pack(1, transpose_b, |weights| {
         let (shape, level) = (weights.shape(), simd::level());
         let (stack, &[outer, inner]) = shape.split_last_chunk().expect("the type rule asks for matrices");
@@ -168,7 +168,7 @@ pub(super) fn pack_conv(
 ) -> Result<Option<Arc<Convolution>>> {
     let Conv { window, groups, .. } = conv;
     let size: Option<SmallVec<[usize; 3]>> = output[1..=window.rank()].iter().map(Dim::as_usize).collect();
-    let batch = output[0].as_usize().unwrap_or(1);
+    let batch = site.at_once(&output[0]).unwrap_or(1);
     let expected = size.map(|size| ExpectedOutput { batch, size: in_three_axes(&size) });
     let pin = site.op::<Conv>().and_then(|_| node_options::algorithm(site.graph, site.node));
     site.pack(input, (groups, &window.strides, &window.dilations, pin), |weights| {
@@ -196,7 +196,7 @@ fn conv(site: &Site<'_>) -> Result<Kernel> {
 
 fn gated_conv(site: &Site<'_>) -> Result<Kernel> {
     let op = *site.accepted::<GatedConv>();
-    let rows = site.output_dims()[..3].iter().product::<Dim>().as_usize();
+    let rows = site.at_once(&site.output_dims()[..3].iter().product());
     let packed = site.pack(1, "pointwise", |weights| {
         let (outputs, inputs) = (weights.shape()[0], weights.shape()[1]);
         PackedMatrices::new(Unpacked::transposed(weights.bytes(), inputs, outputs, inputs), rows)

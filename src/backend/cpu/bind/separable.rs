@@ -41,8 +41,8 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
         outputs: channels(2, 0),
     };
     let size = |axis: usize| site.output_dims()[axis].as_usize();
-    let block =
-        Separable::new(&layers, size(1).zip(size(2)).map(|(height, width)| [size(0).unwrap_or(1), height, width]))?;
+    let batch = site.at_once(&site.output_dims()[0]).unwrap_or(1);
+    let block = Separable::new(&layers, size(1).zip(size(2)).map(|(height, width)| [batch, height, width]))?;
     let has_residual = op.project.as_ref().is_some_and(|project| project.epilogue.residual);
     Ok(Kernel::new(move |call| {
         let (input, output) = (&call.inputs[0], &mut call.outputs[0]);

@@ -12,7 +12,7 @@ use rows::keeps_rows_apart;
 
 use crate::ir::ops::{EmbeddingBag, Gather};
 use crate::ir::{Graph, ValueId};
-use crate::plan::{Place, Plan};
+use crate::plan::{Place, Plan, nominal};
 use crate::tensor::{Bindings, Dim};
 use crate::{pool, simd};
 
@@ -21,7 +21,7 @@ const GRAIN: usize = if cfg!(test) { 1 } else { 1 << 19 };
 /// A thread that does fewer operations for each weight than this waits for those that are not in its cache.
 const LEAST_USES: usize = 56;
 /// With this many, reading the weights once more no longer shows.
-const AMPLE_USES: usize = 400;
+const AMPLE_USES: usize = 190;
 
 /// What decides how a graph with independent samples is shared.
 pub(super) struct Shares {
@@ -30,6 +30,9 @@ pub(super) struct Shares {
     /// The operations of the steps that have weights, and how many weights those are. Tables do not count.
     work: Dim,
     weights: usize,
+    /// The same for the step that uses its weights as often as the median weight is used. The late layers of an image
+    /// network have most of the weights and do little with each.
+    typical: (Dim, usize),
     /// The bytes that the steps read and write, on average.
     step_bytes: Dim,
 }
@@ -51,17 +54,24 @@ impl Shares {
             return None;
         }
         let len = |value: &ValueId| graph.dims(*value).iter().product::<Dim>();
-        let (mut work, mut weights, mut bytes) = (Dim::ZERO, 0, Dim::ZERO);
+        let (mut layers, mut bytes) = (Vec::new(), Dim::ZERO);
         for node in plan.steps.iter().map(|step| &graph.nodes()[step.node]) {
             let (constants, others): (Vec<_>, Vec<_>) =
                 node.inputs.iter().chain(&node.outputs).partition(|&&value| graph.as_constant(value).is_some());
             if node.op::<EmbeddingBag>().is_none() && node.op::<Gather>().is_none() && !constants.is_empty() {
-                work = work + graph.node_work(node);
-                weights += constants.iter().map(len).sum::<Dim>().as_usize()?;
+                layers.push((graph.node_work(node), constants.iter().map(len).sum::<Dim>().as_usize()?.max(1)));
             }
             bytes = bytes + others.iter().map(|value| len(value) * graph.dtype(*value).size()).sum::<Dim>();
         }
-        Some(Self { samples, work, weights, step_bytes: bytes.floor_div(plan.steps.len()) })
+        layers.sort_by_cached_key(|(work, weights)| nominal(work) / weights);
+        let (work, weights) =
+            (layers.iter().map(|layer| layer.0.clone()).sum(), layers.iter().map(|layer| layer.1).sum());
+        let mut so_far = 0;
+        let typical = layers.into_iter().find(|layer| {
+            so_far += layer.1;
+            so_far >= weights / 2
+        })?;
+        Some(Self { samples, work, weights, typical, step_bytes: bytes.floor_div(plan.steps.len()) })
     }
 
     /// How a run is to be cut, unless its steps are better shared one by one.
@@ -69,7 +79,7 @@ impl Shares {
         let samples = bindings.size(&self.samples).ok().filter(|&samples| samples > 1)?;
         let work = bindings.size(&self.work).ok().filter(|&work| work >= 2 * GRAIN)?;
         let (threads, cache) = (pool::threads().min(work / GRAIN), simd::caches().l2);
-        let uses = work / self.weights.max(1) / threads;
+        let uses = bindings.size(&self.typical.0).ok()? / self.typical.1 / threads;
         let is_even = samples.next_multiple_of(threads) <= samples + samples / 8;
         let stay_cached = self.weights * size_of::<f32>() <= cache / 2;
         let to_fit = (bindings.size(&self.step_bytes).ok()? / threads).div_ceil(cache / 2);
@@ -88,4 +98,11 @@ pub(super) struct Cut {
     samples: usize,
     threads: usize,
     passes: usize,
+}
+
+impl Cut {
+    /// Into how many parts the samples are cut.
+    pub fn parts(self) -> usize {
+        self.threads * self.passes
+    }
 }
