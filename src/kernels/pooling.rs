@@ -40,7 +40,7 @@ pub fn pool(pooling: Pooling, slides: &[Slide; 3], channels: usize, input: &[f32
     let line_len = (job.columns(run_len) * channels + 1).next_multiple_of(simd::MAX_LANES);
     // A unit is one run of pixels in one row.
     pool::for_each_range(rows * runs, GRAIN_BYTES.div_ceil(taps.saturating_mul(run_len * channels)), |units| {
-        pool::with_scratch(3 * line_len, |lines| {
+        pool::with_scratch(4 * line_len, |lines| {
             for run in 0..runs {
                 let [first, end] = [units.start, units.end].map(|unit| (unit + runs - 1 - run) / runs);
                 let (rows, pixels) = (first..end, pool::split(width.output, runs, run));
@@ -80,14 +80,18 @@ impl Job<'_> {
     /// No other thread may touch these pixels of these rows.
     #[inline(always)]
     unsafe fn run<I: Isa, F: Fold>(&self, isa: I, rows: Range<usize>, pixels: Range<usize>, lines: &mut [f32]) {
-        let ([depth, height, width], channels, line_len) = (self.slides, self.channels, lines.len() / 3);
+        let ([depth, height, width], channels, line_len) = (self.slides, self.channels, lines.len() / 4);
         let (line, lines) = lines.split_at_mut(line_len);
+        let (earlier, lines) = lines.split_at_mut(line_len);
         let (spare, shares) = lines.split_at_mut(line_len);
-        let (line, read) = (&mut line[..self.columns(pixels.len()) * channels], width.inputs_of(pixels.clone()));
+        let [mut line, mut earlier] = [line, earlier].map(|line| &mut line[..self.columns(pixels.len()) * channels]);
+        let read = width.inputs_of(pixels.clone());
         let before = ((-width.origin(pixels.start)).max(0) as usize * channels).min(line.len());
         let inside = before..before + read.len() * channels;
-        line[..inside.start].fill(F::EMPTY);
-        line[inside.end..].fill(F::EMPTY);
+        for line in [&mut line, &mut earlier] {
+            line[..inside.start].fill(F::EMPTY);
+            line[inside.end..].fill(F::EMPTY);
+        }
         let (averages, thins) = (self.pooling != Pooling::Max, width.stride > 1 && channels < FEW_CHANNELS);
         if averages {
             let spacing = if thins { width.stride } else { 1 } * channels;
@@ -98,7 +102,16 @@ impl Job<'_> {
         let (mut y, mut z, mut image) = (rows.start % height.output, plane % depth.output, plane / depth.output);
         let first_input =
             |slide: &Slide, at: usize, tap: usize| (slide.origin(at) + (tap * slide.dilation) as isize).max(0) as usize;
-        let mut row = rows.start;
+        // A line is folded along itself one row late, since loads that straddle recent stores would wait for them.
+        let (mut row, mut earlier_share) = (rows.start, 0.0);
+        macro_rules! finish_earlier {
+            () => {
+                let first = ((row - 1) * width.output + pixels.start) * channels;
+                // SAFETY: by the caller's promise.
+                let out = unsafe { self.out.slice(first, pixels.len() * channels) };
+                self.fold_line::<I, F>(isa, earlier, spare, averages.then_some((&*shares, earlier_share)), out);
+            };
+        }
         while row < rows.end {
             let (planes, plane_share) = (depth.taps(z), self.share(depth, z));
             let top = (image * depth.input + first_input(depth, z, planes.start)) * height.input;
@@ -108,15 +121,18 @@ impl Job<'_> {
                 let taps =
                     [(planes.len(), depth.dilation * height.input * row_len), (taps.len(), height.dilation * row_len)];
                 fold_taps::<I, F>(isa, self.input, start, taps, None, &mut line[inside.clone()]);
-                // SAFETY: by the caller's promise.
-                let out =
-                    unsafe { self.out.slice((row * width.output + pixels.start) * channels, pixels.len() * channels) };
-                let scale = if averages { Some((&*shares, plane_share * self.share(height, y))) } else { None };
-                self.fold_line::<I, F>(isa, line, spare, scale, out);
+                if row > rows.start {
+                    finish_earlier!();
+                }
+                std::mem::swap(&mut line, &mut earlier);
+                if averages {
+                    earlier_share = plane_share * self.share(height, y);
+                }
                 row += 1;
             }
             (y, z, image) = if z + 1 == depth.output { (0, 0, image + 1) } else { (0, z + 1, image) };
         }
+        finish_earlier!();
     }
 
     #[inline(always)]

@@ -141,18 +141,23 @@ pub fn bilinear(axes: [GridAxis; 2], input: &[f32], grid: &[f32], points_per_ima
 /// Writes the weighted sum of some slices of `input`, each as long as `out`.
 #[inline(always)]
 fn blend<I: Isa>(isa: I, positions: &[usize], weights: &[f32], input: &[f32], out: &mut [f32]) {
-    let len = out.len();
-    if let (&[a, b], &[of_a, of_b]) = (positions, weights) {
-        let (a, b) = (&input[a * len..][..len], &input[b * len..][..len]);
-        return for_vectors!(I, len, |at, count| {
-            let from_a = isa.mul(lanes::load(isa, a, at, count), isa.splat(of_a));
-            lanes::store(isa, out, at, count, isa.mul_add(lanes::load(isa, b, at, count), isa.splat(of_b), from_a));
-        });
+    // The usual counts are constants here, which unrolls the loop over the slices.
+    match (positions, weights) {
+        (&[a, b], &[of_a, of_b]) => blend_any(isa, &[a, b], &[of_a, of_b], input, out),
+        (&[a, b, c, d], &[of_a, of_b, of_c, of_d]) => {
+            blend_any(isa, &[a, b, c, d], &[of_a, of_b, of_c, of_d], input, out)
+        }
+        _ => blend_any(isa, positions, weights, input, out),
     }
+}
+
+#[inline(always)]
+fn blend_any<I: Isa>(isa: I, positions: &[usize], weights: &[f32], input: &[f32], out: &mut [f32]) {
+    let len = out.len();
     for_vectors!(I, len, |at, count| {
         let mut sum = isa.zero();
         for (position, &weight) in positions.iter().zip(weights) {
-            sum = isa.mul_add(lanes::load(isa, input, position * len + at, count), isa.splat(weight), sum);
+            sum = isa.mul_add(lanes::load(isa, &input[position * len..][..len], at, count), isa.splat(weight), sum);
         }
         lanes::store(isa, out, at, count, sum);
     });
