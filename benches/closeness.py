@@ -1,4 +1,4 @@
-"""How close int8 models stay to float on unseen inputs: `python -m benches.closeness [resnet50] [minilm]`."""
+"""How close narrow arithmetic stays to float32: `python -m benches.closeness [resnet50] [minilm] [16-bit]`."""
 
 import os
 import sys
@@ -18,9 +18,9 @@ from glow_onnxifi.quantization import calibrate
 
 from . import store
 from .calibration import SEEN, UNSEEN, Reader
-from .cases import Run
+from .cases import SUITES, Run
 from .engines import onnxruntime
-from .samples import Array
+from .samples import Array, Feed
 
 
 def ours(path: Path, **options: Any) -> Run:
@@ -53,17 +53,36 @@ def cosine(a: Array, b: Array) -> float:
     return float(np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b))
 
 
+def print_row(model: str, title: str, run: Run, feeds: list[Feed], expected: list[Array]) -> None:
+    cosines = [cosine(run(feed)[0].astype(np.float64), want) for feed, want in zip(feeds, expected, strict=True)]
+    print(f"| {model} | {title} | {np.mean(cosines):.7f} | {min(cosines):.7f} |", flush=True)
+
+
+def float_outputs(model: str, feeds: list[Feed]) -> list[Array]:
+    store.ensure([model])
+    exact = onnxruntime(0)(store.model_path(model))
+    return [exact(feed)[0].astype(np.float64) for feed in feeds]
+
+
+def compare_quantizers(name: str) -> None:
+    unseen = UNSEEN[name]()
+    expected = float_outputs(name, unseen)
+    with tempfile.TemporaryDirectory() as scratch:
+        for title, run in contenders(name, Path(scratch)):
+            print_row(name, title, run, unseen, expected)
+
+
+def check_16_bits() -> None:
+    for case in SUITES["16-bit"]:
+        feeds = case.feeds()
+        expected = float_outputs(case.model, feeds)
+        print_row(case.name, "ours", ours(store.model_path(case.model), convert_to_fp16=True), feeds, expected)
+
+
 def main() -> None:
-    names = sys.argv[1:] or list(SEEN)
-    store.ensure(names)
     print("| Model | Quantizer | Mean cosine | Worst cosine |\n| --- | --- | --- | --- |")
-    for name in names:
-        unseen, exact = UNSEEN[name](), onnxruntime(0)(store.model_path(name))
-        expected = [exact(feed)[0] for feed in unseen]
-        with tempfile.TemporaryDirectory() as scratch:
-            for title, run in contenders(name, Path(scratch)):
-                cosines = [cosine(run(feed)[0], want) for feed, want in zip(unseen, expected, strict=True)]
-                print(f"| {name} | {title} | {np.mean(cosines):.4f} | {min(cosines):.4f} |", flush=True)
+    for name in sys.argv[1:] or [*SEEN, "16-bit"]:
+        check_16_bits() if name == "16-bit" else compare_quantizers(name)
 
 
 if __name__ == "__main__":
