@@ -113,7 +113,8 @@ impl Allowance {
     fn count_iteration(&self) -> Result<()> {
         let (done, limit, now) = (self.iterations.fetch_add(1, Relaxed), self.max_iterations, Instant::now());
         check!(done < limit, Stopped, "the run's loops are past max_loop_iterations, {limit}")?;
-        let is_late = self.brake.released_at.get().is_some_and(|&released| now - released.max(self.began) > RELEASE_GRACE);
+        let is_late =
+            self.brake.released_at.get().is_some_and(|&released| now - released.max(self.began) > RELEASE_GRACE);
         check!(!is_late, Stopped, "the loop was still running {RELEASE_GRACE:?} after its graph was released")?;
         self.check_time(now)
     }
