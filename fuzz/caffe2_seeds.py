@@ -10,7 +10,6 @@ from single_operator import Trial, declare
 FOLDER = Path(__file__).parent / "corpus" / "caffe2"
 
 FOLDER.mkdir(parents=True, exist_ok=True)
-(FOLDER.parent / "caffe2.schema").write_bytes(caffe2_pb2.DESCRIPTOR.serialized_pb)
 for index, case in enumerate(CASES):
     trial = Trial(case)
     blobs = {**trial.requests[0], **{name: trial.m.space.fetch_blob(name) for name in trial.m.weights}}
