@@ -110,6 +110,21 @@ fn winograd_sums_are_exact_or_not_attempted() {
 }
 
 #[test]
+fn a_layer_without_filters_is_packed_for_images() {
+    let filters = Filters {
+        bytes: &[],
+        strides: [32 * 9, 9],
+        signed: true,
+        zero_points: &[],
+        depth: 32,
+        groups: 1,
+        kernel: [1, 3, 3],
+        dilations: [1; 3],
+    };
+    IntegerConvolution::for_images(Engine::fastest(1), &filters, [1, 56, 56]).unwrap();
+}
+
+#[test]
 fn sums_are_exact() {
     sweep(40, |random| {
         let rank = random.size(0, 3);

@@ -39,6 +39,9 @@ pub(super) struct IntegerWinograd {
 impl IntegerWinograd {
     /// Whether it is expected to beat `direct` on images of this batch size, height and width.
     pub fn is_faster(direct: Engine, filters: &Filters<'_>, [batch, height, width]: [usize; 3]) -> bool {
+        if filters.zero_points.is_empty() {
+            return false;
+        }
         let tiles = batch.saturating_mul(height.div_ceil(OUTPUTS)).saturating_mul(width.div_ceil(OUTPUTS));
         let pixels = batch.saturating_mul(height).saturating_mul(width);
         // Words multiply at half the rate of bytes at best, and the weights take eight times the memory.
