@@ -31,13 +31,13 @@ pub enum Pooling {
 pub fn pool(pooling: Pooling, slides: &[Slide; 3], channels: usize, input: &[f32], out: &mut [f32]) {
     let [depth, height, width] = slides;
     let taps = (depth.kernel * height.kernel).saturating_mul(width.stride).saturating_add(width.kernel + 4);
-    let extent = (width.kernel - 1) * width.dilation + 1;
+    let extent = width.reach(1);
     // Neighbouring lines overlap by a window, so a line holds at least two.
     let longest = ((LINE_LEN / channels).max(2 * extent) - extent) / width.stride + 1;
     let runs = width.output.div_ceil(longest);
     let (run_len, level, rows) = (width.output.div_ceil(runs), simd::level(), out.len() / (width.output * channels));
     let job = Job { pooling, slides, channels, input, out: SharedOutput::new(out), extent };
-    let line_len = (job.columns(run_len) * channels + 1).next_multiple_of(simd::MAX_LANES);
+    let line_len = (width.reach(run_len) * channels + 1).next_multiple_of(simd::MAX_LANES);
     // A unit is one run of pixels in one row.
     pool::for_each_range(rows * runs, GRAIN_BYTES.div_ceil(taps.saturating_mul(run_len * channels)), |units| {
         pool::with_scratch(4 * line_len, |lines| {
@@ -71,11 +71,6 @@ struct Job<'a> {
 type Scale<'a> = Option<(&'a [f32], f32)>;
 
 impl Job<'_> {
-    /// The columns of the padded input under a run of output pixels.
-    fn columns(&self, pixels: usize) -> usize {
-        (pixels - 1) * self.slides[2].stride + self.extent
-    }
-
     /// # Safety
     /// No other thread may touch these pixels of these rows.
     #[inline(always)]
@@ -84,7 +79,7 @@ impl Job<'_> {
         let (line, lines) = lines.split_at_mut(line_len);
         let (earlier, lines) = lines.split_at_mut(line_len);
         let (spare, shares) = lines.split_at_mut(line_len);
-        let [mut line, mut earlier] = [line, earlier].map(|line| &mut line[..self.columns(pixels.len()) * channels]);
+        let [mut line, mut earlier] = [line, earlier].map(|line| &mut line[..width.reach(pixels.len()) * channels]);
         let read = width.inputs_of(pixels.clone());
         let before = ((-width.origin(pixels.start)).max(0) as usize * channels).min(line.len());
         let inside = before..before + read.len() * channels;

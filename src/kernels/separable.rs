@@ -194,8 +194,7 @@ impl Job<'_> {
         let row_bytes = (height.stride.min(height.input) * expanded_row + filtered_row) * size_of::<f32>();
         let bands = rows.len().div_ceil((self.block.band_bytes / row_bytes.max(1)).max(2));
         let band_rows = rows.len().div_ceil(bands).next_multiple_of(2);
-        let expanded_rows =
-            height.input.min((band_rows - 1) * height.stride + (height.kernel - 1) * height.dilation + 1);
+        let expanded_rows = height.input.min(height.reach(band_rows));
         let expanded_len = (expanded_rows * expanded_row).next_multiple_of(simd::MAX_LANES);
         pool::with_scratch(expanded_len + band_rows * filtered_row, |scratch: &mut [f32]| {
             let (expanded, filtered) = scratch.split_at_mut(expanded_len);

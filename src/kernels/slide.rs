@@ -43,9 +43,15 @@ impl Slide {
         first_at(self.pad_before)..first_at(self.pad_before.saturating_add(self.input))
     }
 
+    /// How many positions so many neighbouring outputs read, from the first to the last and with the padding.
+    #[inline]
+    pub fn reach(&self, outputs: usize) -> usize {
+        (outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+    }
+
     /// The input positions from the first to the last that `outputs` read.
     pub fn inputs_of(&self, outputs: Range<usize>) -> Range<usize> {
-        let end = self.origin(outputs.end - 1) + ((self.kernel - 1) * self.dilation) as isize + 1;
+        let end = self.origin(outputs.end - 1) + self.reach(1) as isize;
         let inside = |position: isize| position.clamp(0, self.input as isize) as usize;
         inside(self.origin(outputs.start))..inside(end)
     }

@@ -70,6 +70,11 @@ impl Affine {
     }
 }
 
+/// Whether `value` is a weight, present or deferred, with at least one element.
+pub(super) fn is_nonempty_weight(g: &Graph, value: ValueId) -> bool {
+    g.is_weight(value) && !g.dims(value).contains(&Dim::ZERO)
+}
+
 /// The value under a broadcast, or `value` itself.
 pub(super) fn unstretched(g: &Graph, value: ValueId) -> ValueId {
     g.made_by::<Broadcast>(value).map_or(value, |(_, inputs)| inputs[0])

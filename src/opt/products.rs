@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::pattern::{either_order, is_line, operands_of, under_reshape};
+use super::pattern::{either_order, is_line, is_nonempty_weight, operands_of, under_reshape};
 use super::{Rewriter, Rule};
 use crate::ir::ops::{Binary, Conv, ConvTranspose, Epilogue, MatMul, Pad, PadMode, Transpose, Unary};
 use crate::ir::{Node, Operator, ValueId};
@@ -134,8 +134,7 @@ fn scale_into_weights(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     let mut candidates = either_order(g, result, Binary::Mul).chain(operands_of(g, result, Binary::Div));
     let (mut product, operand) = candidates.find_map(|(x, operand)| {
         let product = Product::behind(g, x, result).filter(|product| product.residual.is_none())?;
-        let has_weights = g.is_weight(product.weights) && !g.dims(product.weights).contains(&Dim::ZERO);
-        (has_weights && g.is_weight(operand)).then_some((product, operand))
+        (is_nonempty_weight(g, product.weights) && g.is_weight(operand)).then_some((product, operand))
     })?;
     let mut factors = product.per_channel(g, operand, result)?;
     if function == Binary::Div {

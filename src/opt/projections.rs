@@ -1,6 +1,6 @@
 //! Joins the products that make an attention's Q, K and V from one input.
 
-use super::pattern::under_reshape;
+use super::pattern::{is_nonempty_weight, under_reshape};
 use super::{Rewriter, Rule};
 use crate::ir::ops::{Attention, Epilogue, MatMul};
 use crate::ir::{Node, ValueId, View};
@@ -19,7 +19,7 @@ struct Projection {
 fn projection(g: &Rewriter, node: &Node, operand: usize) -> Option<Projection> {
     let value = under_reshape(g, node.inputs[operand]);
     let (product, inputs) = g.solely_made_by::<MatMul>(value)?;
-    let is_matrix = g.is_weight(inputs[1]) && g.rank(inputs[1]) == 2 && !g.dims(inputs[1]).contains(&Dim::ZERO);
+    let is_matrix = is_nonempty_weight(g, inputs[1]) && g.rank(inputs[1]) == 2;
     let is_plain = !product.epilogue.residual && product.epilogue.activation.is_none();
     let columns = g.dims(value).last()?.as_usize()?;
     (is_matrix && is_plain).then_some(Projection { operand, product, inputs, columns })

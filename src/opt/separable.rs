@@ -1,6 +1,7 @@
 //! Fuses the blocks of mobile networks: a depthwise convolution with the pointwise ones before and after it, and the
 //! gates of squeeze-and-excite with the pointwise convolution that follows.
 
+use super::pattern::{either_order, is_nonempty_weight};
 use super::{Rewriter, Rule};
 use crate::ir::ops::{Binary, Conv, GatedConv, SeparableConv, Window};
 use crate::ir::{Graph, Node, ValueId};
@@ -9,9 +10,7 @@ use crate::tensor::Dim;
 pub(super) const RULES: &[Rule] = &[absorb_expansion, absorb_projection, absorb_gates];
 
 fn has_constant_parameters(g: &Graph, conv: &Conv, inputs: &[ValueId]) -> bool {
-    [1].into_iter()
-        .chain(conv.epilogue.bias_input())
-        .all(|input| g.is_weight(inputs[input]) && !g.dims(inputs[input]).contains(&Dim::ZERO))
+    [1].into_iter().chain(conv.epilogue.bias_input()).all(|input| is_nonempty_weight(g, inputs[input]))
 }
 
 fn is_pointwise(g: &Graph, conv: &Conv, inputs: &[ValueId]) -> bool {
@@ -48,10 +47,10 @@ fn absorb_projection(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
 
 fn absorb_gates(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     let epilogue = node.op::<Conv>().filter(|conv| is_pointwise(g, conv, &node.inputs))?.epilogue;
-    let (Binary::Mul, operands) = g.solely_made_by::<Binary>(node.inputs[0])? else { return None };
+    g.solely_made_by::<Binary>(node.inputs[0])?;
     let dims = g.dims(node.inputs[0]);
     let per_channel = [dims[0].clone(), Dim::ONE, Dim::ONE, dims[3].clone()];
-    let mut orders = [(operands[0], operands[1]), (operands[1], operands[0])].into_iter();
+    let mut orders = either_order(g, node.inputs[0], Binary::Mul);
     let (x, gates) =
         orders.find(|&(x, gates)| g.dims(x) == dims && g.dims(gates) == per_channel && g.dtype(x).is_float())?;
     g.apply(GatedConv { epilogue }, &[&[x], &node.inputs[1..], &[gates]].concat()).ok()

@@ -117,13 +117,5 @@ impl AsRef<[u8]> for Loan {
 }
 
 pub(super) fn aligned_copy(bytes: &[u8]) -> Result<Bytes> {
-    Ok(Bytes::from_owner(Copied(Buffer::copy_of(bytes)?)))
-}
-
-struct Copied(Buffer);
-
-impl AsRef<[u8]> for Copied {
-    fn as_ref(&self) -> &[u8] {
-        self.0.bytes()
-    }
+    Ok(Bytes::from_owner(Buffer::copy_of(bytes)?))
 }

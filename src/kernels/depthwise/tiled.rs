@@ -52,7 +52,7 @@ unsafe fn tiles<I: Isa, const KERNEL: usize, const STRIDE: usize>(isa: I, row: &
     let (channels, taps) = (filter.channels, height.taps(y));
     let count = if KERNEL == ANY { I::LANES.min(channels) } else { I::LANES };
     let first_row = height.origin(y) + (taps.start * height.dilation) as isize;
-    let span = (PIXELS - 1) * width.stride + (width.kernel - 1) * width.dilation + 1;
+    let span = width.reach(PIXELS);
     for x in (0..width.output).step_by(PIXELS) {
         let (origin, pixels) = (width.origin(x), PIXELS.min(width.output - x));
         let inside = origin >= 0 && origin as usize + span <= width.input;

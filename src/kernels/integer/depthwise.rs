@@ -57,7 +57,7 @@ impl IntegerDepthwise {
             let z = usize::try_from(deep.origin(plane % deep.output)).ok().filter(|&z| z < deep.input);
             let Some(z) = z.filter(|_| lines.len() * input_line > 0) else { return sums.fill(0.0) };
             let pad_before = (lines.start as isize - down.origin(first)) as usize;
-            let span = (count - 1) * down.stride + (down.kernel - 1) * down.dilation + 1;
+            let span = down.reach(count);
             let pad_after = span - pad_before - lines.len();
             let band = Slide { input: lines.len(), output: count, pad_before, pad_after, ..down };
             let start = ((plane / deep.output * deep.input + z) * down.input + lines.start) * input_line;

@@ -3,7 +3,8 @@
 //! An [`Engine`] is one way to multiply on this processor. `panels` lays weights out for it, and `product` walks tiles
 //! of sums over threads and caches. A tile reads each of its rows as a few runs of bytes straight from the image, so a
 //! convolution copies no windows. `finish` turns the sums into results while they are in the nearest cache.
-//! `winograd` takes the large 3 x 3 layers with fewer multiplications. `words` runs float products on the same tiles, and `blocks` keeps the weights of float products in a few bits.
+//! `winograd` takes the large 3 x 3 layers with fewer multiplications. `words` runs float products on the same tiles,
+//! and `blocks` keeps the weights of float products in a few bits.
 
 #![allow(unsafe_code, reason = "tiles address strided memory whose bounds are checked once per product")]
 

@@ -142,8 +142,8 @@ impl Product<'_> {
         let mut batches = SmallVec::<[_; 64]>::new();
         for (part, runs) in self.left.parts(rows.clone()) {
             let tiles = part.len().div_ceil(engine.rows);
-            let (short, taller) = (part.len() / tiles, part.len() % tiles);
-            let start_of = |tile: usize| part.start - rows.start + tile.min(tiles) * short + tile.min(taller);
+            let start_of =
+                |tile: usize| part.start - rows.start + pool::split(part.len(), tiles, tile.min(tiles)).start;
             batches.extend(
                 (0..tiles).step_by(together).map(|tile| (start_of(tile)..start_of(tile + together), runs.clone())),
             );

@@ -146,11 +146,6 @@ impl Narrow {
     }
 }
 
-/// The input positions from the first that `outputs` neighbours read to the last.
-fn reach(slide: &Slide, outputs: usize) -> usize {
-    (outputs - 1) * slide.stride + (slide.kernel - 1) * slide.dilation + 1
-}
-
 /// One run, whose lengths have been checked.
 struct Job<'a> {
     layer: &'a Narrow,
@@ -177,8 +172,8 @@ struct Room<'a> {
 impl Job<'_> {
     fn with_room(&self, work: impl FnOnce(&mut Room<'_>)) {
         let ([_, lines, pixels], Narrow { slabs, depth, picks, .. }) = (self.slides, self.layer);
-        let line_pitch = reach(pixels, self.largest[2]) * slabs.inputs;
-        let pitches = [reach(lines, self.largest[1]) * line_pitch, line_pitch, slabs.inputs];
+        let line_pitch = pixels.reach(self.largest[2]) * slabs.inputs;
+        let pitches = [lines.reach(self.largest[1]) * line_pitch, line_pitch, slabs.inputs];
         let places = self.largest.iter().product::<usize>() + TILE_ROWS;
         pool::with_scratch(depth + 2 * places, |indices: &mut [usize]| {
             let (steps, places) = indices.split_at_mut(*depth);
@@ -244,11 +239,11 @@ impl Job<'_> {
     #[inline(always)]
     fn stage<I: Isa>(&self, isa: I, [planes, lines, pixels]: &[Range<usize>; 3], slab: usize, room: &mut Room<'_>) {
         let ([deep, down, across], Slabs { count, inputs, .. }) = (self.slides, self.layer.slabs);
-        let (left, width) = (across.origin(pixels.start), reach(across, pixels.len()));
+        let (left, width) = (across.origin(pixels.start), across.reach(pixels.len()));
         let [start, end] = [0, across.input as isize].map(|edge| (edge - left).clamp(0, width as isize) as usize);
         for (z, plane) in planes.clone().enumerate() {
             let (image, plane) = (plane / deep.output, deep.origin(plane % deep.output) as usize);
-            for y in 0..reach(down, lines.len()) {
+            for y in 0..down.reach(lines.len()) {
                 let line = (down.origin(lines.start) + y as isize) as usize;
                 let to = &mut room.staged[z * room.pitches[0] + y * room.pitches[1]..][..width * inputs];
                 if plane >= deep.input || line >= down.input || start == end {
