@@ -176,4 +176,7 @@ def in_each_type(form: Operator) -> list[Operator]:
     if form.op_type == "ReduceLogSumExp":
         # On integers, ONNX Runtime gives a wrong answer and ONNX's reference none.
         types = [dtype for dtype in types if dtype.startswith("float")]
+    # ONNX Runtime refuses these by throwing inside a parallel loop, which can crash its other threads.
+    refused = {"add": "float16", "max": "bool"}.get(form.attributes.get("reduction", ""))
+    types = [dtype for dtype in types if dtype != refused]
     return [replace(form, dtype=dtype) for dtype in (types if is_typed else types[:1])]
