@@ -5,7 +5,6 @@ folder that `BENCH_MODELS` names, and are reused while they are there.
 """
 
 import argparse
-import fcntl
 import json
 import os
 import subprocess
@@ -21,6 +20,7 @@ from .. import store
 from ..reference import relative_error
 from ..turn import median_ms
 from .cases import MODELS, PRECISIONS, Case, Model
+from .lock import HELP, TimingLock
 
 Times = dict[str, dict[str, float]]
 Child = subprocess.Popen[str]
@@ -87,13 +87,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--profile", nargs="?", const="operators", choices=["operators", "nodes"], help="print ours")
     parser.add_argument("--peers", type=Path, help="the file of PyTorch's times on this machine, read and added to")
     parser.add_argument("--no-new-peers", action="store_true", help="leave out the times that this file lacks")
-    parser.add_argument("--lock", type=Path, help="a file to lock while timing, which other jobs hold while they run")
+    parser.add_argument("--lock", type=Path, help=HELP)
     parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the benchmark on a CPU")
     return parser.parse_args()
 
 
 def main() -> int:
     arguments = parse_arguments()
+    lock = TimingLock(arguments.lock)
     models = [Model(name, arguments.tiny) for name in arguments.models]
     groups = [
         [Case(model, batch, precision) for batch in arguments.batches]
@@ -113,18 +114,16 @@ def main() -> int:
     report(f"{len(ready)} of {len(children)} PyTorch cases warmed up")
 
     table = [f"{'model, batch, precision':26}" + "".join(f"{heading:>12}" for heading in HEADINGS)]
-    with open(arguments.lock or os.devnull, "w") as lock:
-        if arguments.lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        time_peers(ready, peers, peers_path)
-        passed = all(case.label in peers for case in untimed)
-        for group in groups:
-            try:
-                rows, all_right = time_ours(group, peers, arguments)
-            except (glow_onnxifi.Error, OSError) as error:
-                rows, all_right = [f"{row(case, float('nan'), float('nan'), peers)} {error}" for case in group], False
-            table += rows
-            passed &= all_right
+    lock.wait_for_the_others()
+    time_peers(ready, peers, peers_path)
+    passed = all(case.label in peers for case in untimed)
+    for group in groups:
+        try:
+            rows, all_right = time_ours(group, peers, arguments)
+        except (glow_onnxifi.Error, OSError) as error:
+            rows, all_right = [f"{row(case, float('nan'), float('nan'), peers)} {error}" for case in group], False
+        table += rows
+        passed &= all_right
     print("", *table, sep="\n")
     return int(not passed)
 

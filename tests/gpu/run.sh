@@ -8,11 +8,13 @@
 #   c            the C interface, with device buffers and the host's stream or context
 #   python       DLPack tensors, and models split between CPU and GPU
 #   decoders     language models, control flow and the provider, against ONNX Runtime
+#   arithmetic   hard data, and the files that exporters write
 #   memcheck     the kernel tests under compute-sanitizer
 #   racecheck    likewise
 #   bench        ResNet-50, MiniLM and DLRM beside PyTorch
+#   decoding     a language model with 4-bit weights beside PyTorch
 #
-# All parts by default. They run side by side, except that the benchmark times nothing until the others have ended.
+# All parts by default. They run side by side, except that a benchmark times nothing until the others have ended.
 #
 #   GLOW_TEST_GPU  the kind of device: CUDA (default) or OpenCL
 #   PYTHON         an interpreter with numpy, onnx and pytest; for the decoders also onnxruntime, and for the benchmark
@@ -26,7 +28,7 @@ bundle=$(cd "$(dirname "$0")" && pwd)
 parts=()
 while (($#)) && [[ $1 != -- ]]; do parts+=("$1") && shift; done
 shift
-((${#parts[@]})) || parts=(rust conformance c python decoders memcheck racecheck bench)
+((${#parts[@]})) || parts=(rust conformance c python decoders arithmetic memcheck racecheck bench decoding)
 
 export GLOW_TEST_GPU=${GLOW_TEST_GPU:-CUDA} PYTHON=${PYTHON:-python3} PYTHONUNBUFFERED=1
 WORK=$(realpath -m "${WORK:-$bundle/work}")
@@ -54,11 +56,13 @@ part_conformance() {
 part_c() { TESTS=gpu ffi-tests/run.sh bin/c-tests; }
 part_python() { "$PYTHON" -m pytest -p no:cacheprovider -m "not network" tests/python/test_gpu.py; }
 part_decoders() { "$PYTHON" -m pytest -p no:cacheprovider tests/python/test_gpu_decoders.py; }
+part_arithmetic() { "$PYTHON" -m pytest -p no:cacheprovider -m gpu tests/python/test_{gpu_arithmetic,exports}.py; }
 # Some tests make the driver refuse a call, which is no fault.
 sanitize() { compute-sanitizer --tool "$1" --error-exitcode 1 "${@:2}" bin/rust-onnxifi gpu::kernels_; }
 part_memcheck() { sanitize memcheck --report-api-errors no; }
 part_racecheck() { sanitize racecheck; }
 part_bench() { "$PYTHON" -m benches.gpu --backend "$GLOW_TEST_GPU" --lock "$WORK/timing.lock" "$@"; }
+part_decoding() { "$PYTHON" -m benches.gpu.decoding --backend "$GLOW_TEST_GPU" --lock "$WORK/timing.lock"; }
 
 # shellcheck disable=SC2046
 export -f sanitize $(compgen -A function part_)
@@ -70,7 +74,7 @@ echo "glow-onnxifi $(cat commit) on $GLOW_TEST_GPU: $(nvidia-smi -L 2>/dev/null 
 children=()
 for part in "${parts[@]}"; do
     (
-        [[ $part == bench ]] || flock --shared 9
+        [[ $part == bench || $part == decoding ]] || flock --shared 9
         timeout --kill-after 5 "${PART_SECONDS:-1800}" bash -c "part_$part \"\$@\"" "$part" "$@" 9>&-
         status=$?
         echo "$part ended with status $status after $SECONDS s"

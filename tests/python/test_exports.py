@@ -10,6 +10,7 @@ import pytest
 import c_host
 from export_cases import CASES
 from glow_onnxifi import InferenceSession
+from gpu_device import KIND
 from plain import rng, tensor
 
 # No ONNXIFI descriptor holds a sequence, a map or a string.
@@ -39,8 +40,8 @@ def check(name, load):
 
 
 @contextlib.contextmanager
-def from_python(net):
-    session = InferenceSession(net.SerializeToString(), backend="CPU", num_threads=2)
+def from_python(net, backend="CPU"):
+    session = InferenceSession(net.SerializeToString(), backend=backend, num_threads=2)
     yield lambda feed, _: session.run(None, feed)
 
 
@@ -62,6 +63,13 @@ def on_onnx_runtime(net):
 @pytest.mark.parametrize("name", CASES)
 def test_an_export_runs_from_python(name):
     check(name, from_python)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_an_export_runs_on_the_gpu(name):
+    check(name, lambda net: from_python(net, KIND))
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in BEYOND_C])
