@@ -42,6 +42,8 @@ impl Requirement {
             Relation::Equal => equal(found, expected),
             Relation::AtMost => at_most(found, expected),
             Relation::AtLeast => at_most(expected, found),
+            // Most operands broadcast so, and comparing a symbolic size with 1 is slow.
+            Relation::EqualOrOne if found.is_one() || found == expected && !found.is_intractable() => Some(true),
             Relation::EqualOrOne => match (equal(found, expected), equal(found, &Dim::ONE)) {
                 (Some(true), _) | (_, Some(true)) => Some(true),
                 (Some(false), Some(false)) => Some(false),

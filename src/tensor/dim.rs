@@ -7,6 +7,8 @@ use std::fmt;
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
+use smallvec::smallvec;
+
 use super::polynomial::{Atom, Polynomial, Term, floor_div};
 use super::{Bindings, Symbol};
 
@@ -270,7 +272,7 @@ impl Dim {
     }
 
     pub(super) fn atom(atom: Atom) -> Self {
-        Self::from_terms(vec![Term { atoms: vec![atom], coefficient: 1 }])
+        Self::from_terms(vec![Term { atoms: smallvec![atom], coefficient: 1 }])
     }
 
     fn as_atom(&self) -> Option<&Atom> {
@@ -284,7 +286,7 @@ impl Dim {
     pub(super) fn terms(&self) -> Option<Vec<Term>> {
         match &self.0 {
             Form::Fixed(0) => Some(Vec::new()),
-            Form::Fixed(value) => Some(vec![Term { atoms: Vec::new(), coefficient: *value }]),
+            Form::Fixed(value) => Some(vec![Term { atoms: smallvec![], coefficient: *value }]),
             Form::Symbolic(polynomial) => Some(polynomial.terms.clone()),
             Form::Intractable => None,
         }
@@ -306,12 +308,17 @@ impl Dim {
     fn plus(&self, other: &Self) -> Self {
         match (&self.0, &other.0) {
             (Form::Fixed(a), Form::Fixed(b)) => a.saturating_add(*b).into(),
-            _ => self.combine(other, |a, b| [a, b].concat()),
+            (Form::Fixed(0), _) => other.clone(),
+            (_, Form::Fixed(0)) => self.clone(),
+            _ => self.combine(other, |mut terms, more| {
+                terms.extend(more);
+                terms
+            }),
         }
     }
 
     fn minus(&self, other: &Self) -> Self {
-        self.plus(&-other)
+        if self == other && !self.is_intractable() { Self::ZERO } else { self.plus(&-other) }
     }
 
     fn times(&self, other: &Self) -> Self {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use smallvec::SmallVec;
+
 use super::{Bindings, Dim, Symbol};
 
 /// A factor that arithmetic cannot take apart.
@@ -20,7 +22,7 @@ pub(super) enum Atom {
 /// A coefficient times sorted atoms; with no atoms, the constant.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Term {
-    pub atoms: Vec<Atom>,
+    pub atoms: SmallVec<[Atom; 2]>,
     pub coefficient: i64,
 }
 
@@ -102,7 +104,7 @@ impl Atom {
 
 impl Term {
     pub fn times(&self, other: &Self) -> Self {
-        let mut atoms = [self.atoms.as_slice(), &other.atoms].concat();
+        let mut atoms: SmallVec<[Atom; 2]> = self.atoms.iter().chain(&other.atoms).cloned().collect();
         atoms.sort();
         Self { atoms, coefficient: self.coefficient.saturating_mul(other.coefficient) }
     }
