@@ -66,7 +66,7 @@ def forest(stem, targets, trees=11, low=-1.0):
 
 
 @pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])
-@pytest.mark.parametrize("count", [1, 333])
+@pytest.mark.parametrize("count", [1, 333, 2100])
 def test_tree_regressors(aggregate, count):
     check(
         "TreeEnsembleRegressor",

@@ -1,8 +1,7 @@
 //! Ensembles of decision trees.
 //!
-//! Every test is reduced to `value <= threshold`, where the value is a feature or its negation, and a leaf is a node
-//! that leads to itself. Several walks then advance together without a branch, so the processor overlaps their loads
-//! and has nothing to mispredict.
+//! Every test is reduced to `value <= threshold`, where the value is a feature or its negation. Many walks then take
+//! one step each in turn, without a branch, so the processor overlaps their loads and has nothing to mispredict.
 
 use std::collections::HashMap;
 
@@ -13,12 +12,13 @@ use super::{Binary, Reduction};
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator, Relation};
 use crate::tensor::{DType, Dim, Symbol, Tensor, Type, Value};
-use crate::{check, error, pool};
+use crate::{check, error, pool, simd};
 
-/// How many walks advance together.
-const LANES: usize = 8;
-/// The rows that go through one tree before the next, so that its nodes are fetched once for all.
-const BLOCK_ROWS: usize = 64;
+/// How many walks advance together, and the most rows that go through one tree before the next. More rows share the
+/// cost of fetching a tree's nodes.
+const WALKS: usize = 512;
+/// The values of a block of rows, which should stay in the second-level cache.
+const BLOCK_VALUES: usize = 1 << 15;
 /// The walks that are worth handing to another thread.
 const WALKS_PER_TASK: usize = 512;
 
@@ -84,6 +84,60 @@ struct Trees {
     /// Where each leaf's votes begin, and where the last one's end.
     vote_starts: Vec<usize>,
     votes: Vec<(usize, f64)>,
+}
+
+/// One row on its way down one tree.
+#[derive(Clone, Copy, Default)]
+struct Walk {
+    at: u32,
+    /// Its position among those that advance together.
+    number: u32,
+}
+
+impl Trees {
+    /// Fills `reached` with the leaf of each row in each of `roots`. `starts` tells where each walk's values are, and
+    /// `lists` has room for twice as many walks.
+    fn descend(&self, roots: &[u32], values: &[f64], starts: &[usize], lists: &mut [Walk], reached: &mut [u32]) {
+        let (leaves, rows) = (self.vote_starts.len() as u32 - 1, reached.len() / roots.len());
+        let step = |at: u32, start: usize| {
+            let node = &self.nodes[at as usize];
+            node.next[usize::from(values[start + node.column as usize] <= node.threshold)]
+        };
+        reached.chunks_exact_mut(rows).zip(roots).for_each(|(reached, &root)| reached.fill(root));
+        // While few walks have ended, all go on, since a leaf leads to itself.
+        let mut ended = 0;
+        while 4 * ended < reached.len() {
+            ended = 0;
+            for (at, &start) in reached.iter_mut().zip(starts) {
+                *at = step(step(*at, start), start);
+                ended += usize::from(*at < leaves);
+            }
+        }
+        let ((mut walks, mut next), mut count) = (lists.split_at_mut(reached.len()), 0);
+        for (number, &at) in (0..).zip(if ended < reached.len() { &*reached } else { &[] }) {
+            walks[count] = Walk { at, number };
+            count += usize::from(at >= leaves);
+        }
+        while count > 0 {
+            for &walk in &walks[..std::mem::take(&mut count)] {
+                let at = step(walk.at, starts[walk.number as usize]);
+                // The next walk overwrites one that has ended.
+                (reached[walk.number as usize], next[count]) = (at, Walk { at, ..walk });
+                count += usize::from(at >= leaves);
+            }
+            std::mem::swap(&mut walks, &mut next);
+        }
+    }
+
+    /// Merges the weights of each row's leaf into that row's scores.
+    fn vote(&self, reached: &[u32], scores: &mut [f64], merge: impl Fn(f64, f64) -> f64) {
+        let targets = scores.len() / reached.len();
+        for (&leaf, scores) in reached.iter().zip(scores.chunks_exact_mut(targets)) {
+            for &(target, weight) in &self.votes[self.vote_starts[leaf as usize]..self.vote_starts[leaf as usize + 1]] {
+                scores[target] = merge(scores[target], weight);
+            }
+        }
+    }
 }
 
 /// Gives `[rows, targets]` scores for `[rows, features]` of float32 or float64: for each target, a reduction of the
@@ -230,31 +284,19 @@ impl Forest {
     /// Scores one block. `values` has each row's columns, `stride` apart.
     fn score(&self, values: &[f64], stride: usize, scores: &mut [f64]) {
         let (trees, rows) = (&*self.trees, scores.len() / self.targets);
-        let leaves = trees.vote_starts.len() as u32 - 1;
         let is_sum = matches!(self.reduction, Reduction::Sum | Reduction::Mean);
         scores.fill(if is_sum { 0.0 } else { f64::NAN });
-        let mut walks = trees.roots.iter().flat_map(|&root| (0..rows).map(move |row| (root, row)));
-        for first in (0..trees.roots.len() * rows).step_by(LANES) {
-            // Spare lanes rest on the first leaf.
-            let (mut at, mut row_of) = ([0; LANES], [0; LANES]);
-            (at.iter_mut().zip(&mut row_of)).zip(&mut walks).for_each(|((at, row), walk)| (*at, *row) = walk);
-            let starts = row_of.map(|row| row * stride);
-            while at.iter().fold(0, |highest, &at| highest.max(at)) >= leaves {
-                for (at, start) in at.iter_mut().zip(starts) {
-                    let node = &trees.nodes[*at as usize];
-                    *at = node.next[usize::from(values[start + node.column as usize] <= node.threshold)];
-                }
-            }
-            for (&leaf, row) in at.iter().zip(row_of).take(trees.roots.len() * rows - first) {
-                for &(target, weight) in
-                    &trees.votes[trees.vote_starts[leaf as usize]..trees.vote_starts[leaf as usize + 1]]
-                {
-                    let score = &mut scores[row * self.targets + target];
-                    *score = match self.reduction {
-                        _ if is_sum => *score + weight,
-                        Reduction::Max => score.max(weight),
-                        _ => score.min(weight),
-                    };
+        let together = (WALKS / rows).min(trees.roots.len()).max(1);
+        let (mut lists, mut reached) = (vec![Walk::default(); 2 * together * rows], vec![0; together * rows]);
+        let starts = Vec::from_iter((0..together).flat_map(|_| (0..rows).map(|row| row * stride)));
+        for roots in trees.roots.chunks(together) {
+            let reached = &mut reached[..roots.len() * rows];
+            trees.descend(roots, values, &starts, &mut lists, reached);
+            for reached in reached.chunks_exact(rows) {
+                match self.reduction {
+                    Reduction::Sum | Reduction::Mean => trees.vote(reached, scores, |score, weight| score + weight),
+                    Reduction::Max => trees.vote(reached, scores, f64::max),
+                    _ => trees.vote(reached, scores, f64::min),
                 }
             }
         }
@@ -273,9 +315,14 @@ impl Forest {
         out: &mut [T],
         round: fn(f64) -> T,
     ) {
-        let (columns, grain) = (&self.trees.columns, WALKS_PER_TASK.div_ceil(self.trees.roots.len().max(1)));
+        let (columns, stride) = (&self.trees.columns, self.trees.columns.len().max(1));
+        let most_rows = (BLOCK_VALUES / stride.max(self.targets)).clamp(8, WALKS);
+        // Short tasks even out the threads, but each fetches the nodes again unless they stay in the cache.
+        let stays_cached = size_of_val(&self.trees.nodes[..]) <= simd::caches().l2;
+        let share = if stays_cached { 1 } else { (out.len() / self.targets.max(1) / pool::threads()).min(most_rows) };
+        let grain = WALKS_PER_TASK.div_ceil(self.trees.roots.len().max(1)).max(share);
         pool::for_each_rows(out, self.targets, grain, |rows, out| {
-            let (block_rows, stride) = (BLOCK_ROWS.min(rows.len()), columns.len().max(1));
+            let block_rows = rows.len().div_ceil(rows.len().div_ceil(most_rows));
             let (mut values, mut scores) = (vec![0.0; block_rows * stride], vec![0.0; block_rows * self.targets]);
             for (first, out) in rows.clone().step_by(block_rows).zip(out.chunks_mut(scores.len())) {
                 for (row, values) in (first..rows.end).zip(values.chunks_mut(stride)) {
