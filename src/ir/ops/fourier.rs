@@ -1,5 +1,7 @@
 //! The discrete Fourier transform.
 
+use std::f64::consts::TAU;
+
 use rustfft::num_complex::Complex64;
 use rustfft::{FftDirection, FftPlannerScalar};
 use serde::{Deserialize, Serialize};
@@ -30,17 +32,23 @@ impl Fourier {
         let direction = if self.inverse { FftDirection::Inverse } else { FftDirection::Forward };
         // A prime length takes tables and scratch of up to four times its own.
         memory::check_room(length * (12 + 9 * pool::threads()), size_of::<Complex64>())?;
-        let plan = FftPlannerScalar::<f64>::new().plan_fft(length, direction);
+        // A real line of even length is transformed as a complex one of half the length, and then taken apart.
+        let is_halved = parts == 1 && length.is_multiple_of(2) && self.one_sided && !self.inverse;
+        let (points, step) = if is_halved { (length / 2, 2) } else { (length, parts) };
+        let plan = FftPlannerScalar::<f64>::new().plan_fft(points, direction);
+        let turn = |bin: usize| Complex64::from_polar(1.0, -TAU * bin as f64 / length as f64);
+        let turns = Vec::from_iter((0..if is_halved { bins } else { 0 }).map(turn));
         Tensor::build(T::DTYPE, shape, |mut view| {
             pool::for_each_rows(view.as_mut_slice::<[T; 2]>(), bins, POINTS_PER_TASK.div_ceil(length), |lines, out| {
-                let mut buffer = vec![Complex64::default(); length + plan.get_inplace_scratch_len()];
-                let (line, scratch) = buffer.split_at_mut(length);
+                let mut buffer = vec![Complex64::default(); points + plan.get_inplace_scratch_len()];
+                let (line, scratch) = buffer.split_at_mut(points);
                 for (index, out) in lines.zip(out.chunks_mut(bins)) {
-                    for (point, sample) in line.iter_mut().zip(input[index * length * parts..].chunks_exact(parts)) {
+                    for (point, sample) in line.iter_mut().zip(input[index * length * parts..].chunks_exact(step)) {
                         *point = Complex64::new(sample[0].into(), sample.get(1).map_or(0.0, |&part| part.into()));
                     }
                     plan.process_with_scratch(line, scratch);
-                    for (out, bin) in out.iter_mut().zip(&*line) {
+                    for (at, out) in out.iter_mut().enumerate() {
+                        let bin = if is_halved { real_bin(line, at, turns[at]) } else { line[at] };
                         *out = [round(bin.re), round(bin.im)];
                     }
                 }
@@ -48,6 +56,17 @@ impl Fourier {
             Ok(())
         })
     }
+}
+
+/// A bin of a real signal, from the transform of its even samples plus i times its odd ones.
+#[inline]
+fn real_bin(halved: &[Complex64], bin: usize, turn: Complex64) -> Complex64 {
+    if bin == 0 || bin == halved.len() {
+        return (if bin == 0 { halved[0].re + halved[0].im } else { halved[0].re - halved[0].im }).into();
+    }
+    let (own, mirrored) = (halved[bin] * 0.5, halved[halved.len() - bin].conj() * 0.5);
+    let odd = own - mirrored;
+    own + mirrored + turn * Complex64::new(odd.im, -odd.re)
 }
 
 impl Operator for Fourier {
