@@ -4,13 +4,17 @@
 //! and the softmax needs no step across lanes. Keys come in blocks whose scores stay in the first-level cache; the
 //! running maximum and sum follow Milakov and Gimelshein, "Online normalizer calculation for softmax" (2018).
 //!
+//! A block of keys that the mask hides from all these queries is skipped, where that does not change the result.
+//!
 //! A tile is 8 rows by up to 3 vectors, or 6 by 2 with 16 registers.
 
 use std::ops::Range;
+use std::slice;
 
 use super::{Attention, GREATEST_SCORE, Head};
 use crate::kernels::accuracy::LONGEST_SUM;
-use crate::kernels::{copy, math};
+use crate::kernels::fold::{Fold, Max};
+use crate::kernels::{copy, lanes, math};
 use crate::simd::{self, Isa, Level};
 
 const MAX_VECTORS: usize = 3;
@@ -19,6 +23,11 @@ const MAX_ROWS: usize = 8;
 const KEY_BLOCK: usize = 72;
 /// After this many keys the sums are set aside and start anew, since each block rounds them once more.
 const KEY_SPAN: usize = 64 * KEY_BLOCK;
+
+/// Exporters hide a key by adding -10,000 or less.
+const HIDING: f32 = -5e3;
+/// A score this far below the greatest has a weight of exactly zero.
+const VANISHING: f32 = 128.0;
 
 pub(super) fn scratch_len(job: &Attention, lanes: usize) -> usize {
     (job.depth + 2 * job.value_depth + MAX_ROWS + 2 * KEY_BLOCK) * MAX_VECTORS * lanes
@@ -61,8 +70,8 @@ pub(super) unsafe fn attend(
         aside: aside[..job.value_depth * width].as_mut_ptr(),
     };
     macro_rules! run {
-        ($vectors:literal) => {
-            simd::dispatch!(level, |isa| block.run::<_, $vectors>(isa))
+        ($vectors:literal, $may_skip:expr) => {
+            simd::dispatch!(level, |isa| block.run::<_, $vectors>(isa, $may_skip))
         };
     }
     // SAFETY: `queries` are the head's and their output rows this thread's. The scratch parts
@@ -70,11 +79,12 @@ pub(super) unsafe fn attend(
     unsafe {
         let query = head.query.wrapping_add(first * stride);
         copy::transpose(level, query, stride, block.transposed, width, count, job.depth);
-        let is_finite = match width / level.lanes() {
-            1 => run!(1),
-            2 => run!(2),
-            _ => run!(3),
+        let run = |may_skip: bool| match width / level.lanes() {
+            1 => run!(1, may_skip),
+            2 => run!(2, may_skip),
+            _ => run!(3, may_skip),
         };
+        let is_finite = run(true).or_else(|| run(false)) == Some(true);
         let out = head.out.add(first * head.out_stride);
         copy::transpose(level, block.sums, width, out, head.out_stride, job.value_depth, count);
         is_finite
@@ -103,9 +113,10 @@ type Normalizer<I, const VECTORS: usize> = [[<I as Isa>::F32; VECTORS]; 2];
 
 #[allow(clippy::needless_range_loop, reason = "constant bounds keep the tiles in registers")]
 impl QueryBlock<'_> {
-    /// Leaves the transposed output in `sums`. This and the methods below need what [`attend`] needs.
+    /// Leaves the transposed output in `sums`, and gives whether it is finite. It gives nothing if a skipped key would
+    /// have counted, as for a query that sees none. This and the methods below need what [`attend`] needs.
     #[inline(always)]
-    unsafe fn run<I: Isa, const VECTORS: usize>(&self, isa: I) -> bool {
+    unsafe fn run<I: Isa, const VECTORS: usize>(&self, isa: I, may_skip: bool) -> Option<bool> {
         assert!(VECTORS <= 2 || I::REGISTERS >= 32);
         let (job, width) = (self.job, VECTORS * I::LANES);
         // Starting from the least finite value keeps a block of minus infinities from giving NaN.
@@ -113,19 +124,30 @@ impl QueryBlock<'_> {
         let (seen, mut largest) = (self.head.reach.of(self.queries.clone()), [isa.zero(); VECTORS]);
         // SAFETY: blocks of keys end at `seen`, and `sums` and `aside` have a row for each of `value_depth`.
         unsafe {
-            let mut aside = None;
+            let (mut aside, mut greatest_skipped) = (None, f32::NEG_INFINITY);
             // Blocks lie alike for all queries, so that a result does not depend on which others share its vectors.
             let begin = if seen.is_empty() { seen.end } else { seen.start - seen.start % KEY_BLOCK };
             for first in (begin..seen.end).step_by(KEY_BLOCK) {
                 let keys = first..seen.end.min(first + KEY_BLOCK);
-                self.score::<I, VECTORS>(isa, keys.clone());
-                self.apply_masks(isa, keys.clone(), &mut largest);
-                let shrink = self.exponentiate(isa, keys.len(), &mut max, &mut total);
-                self.weigh(isa, keys.clone(), first == begin || first.is_multiple_of(KEY_SPAN), shrink);
+                let starts_span = first == begin || first.is_multiple_of(KEY_SPAN);
+                if may_skip && let Some(ceiling) = self.hidden_ceiling(isa, keys.clone(), width) {
+                    greatest_skipped = greatest_skipped.max(ceiling);
+                    self.sums.write_bytes(0, if starts_span { job.value_depth * width } else { 0 });
+                } else {
+                    self.score::<I, VECTORS>(isa, keys.clone());
+                    self.apply_masks(isa, keys.clone(), &mut largest);
+                    let shrink = self.exponentiate(isa, keys.len(), &mut max, &mut total);
+                    self.weigh(isa, keys.clone(), starts_span, shrink);
+                }
                 if keys.end < seen.end && keys.end.is_multiple_of(KEY_SPAN) {
                     self.take_back(isa, aside, &max, &mut total);
                     self.aside.copy_from_nonoverlapping(self.sums, job.value_depth * width);
                     aside = Some([max, std::mem::replace(&mut total, [isa.zero(); VECTORS])]);
+                }
+            }
+            for vector in 0..VECTORS {
+                if isa.any(isa.le(max[vector], isa.splat(greatest_skipped + VANISHING))) {
+                    return None;
                 }
             }
             self.take_back(isa, aside, &max, &mut total);
@@ -151,8 +173,36 @@ impl QueryBlock<'_> {
             for vector in 1..VECTORS {
                 spoilt[0] = isa.add(spoilt[0], spoilt[vector]);
             }
-            !isa.any(isa.is_nan(spoilt[0]))
+            Some(!isa.any(isa.is_nan(spoilt[0])))
         }
+    }
+
+    /// A bound on the masked scores of `keys`, if the mask hides them all and they hold only ordinary numbers. A NaN or
+    /// an infinity would reach the result even so.
+    #[inline(always)]
+    unsafe fn hidden_ceiling<I: Isa>(&self, isa: I, keys: Range<usize>, width: usize) -> Option<f32> {
+        let (job, head, stride) = (self.job, self.head, self.job.mask?.strides[2]);
+        // SAFETY: it is called for rows of the head's mask, keys and values, and for the transposed queries.
+        let row = |first: *const f32, at: usize, len: usize| unsafe {
+            if len == 0 { &[][..] } else { slice::from_raw_parts(first.add(at), len) }
+        };
+        let (mut mask, mut sizes) = (f32::NEG_INFINITY, [isa.zero(); 3]);
+        for query in self.queries.clone().take(if stride == 0 { 1 } else { usize::MAX }) {
+            let entries = row(head.mask?, query * stride + keys.start, keys.len());
+            let greatest = if entries[0] <= HIDING { Max.of_slice(isa, entries) } else { return None };
+            mask = if greatest <= HIDING { mask.max(greatest) } else { return None };
+        }
+        raise_to_sizes(isa, &mut sizes[0], row(self.transposed, 0, job.depth * width));
+        for key in keys {
+            raise_to_sizes(isa, &mut sizes[1], row(head.key, key * job.key.strides[2], job.depth));
+            raise_to_sizes(isa, &mut sizes[2], row(head.value, key * job.value.strides[2], job.value_depth));
+        }
+        let (query, key) = (Max::merge_lanes(isa, sizes[0]), Max::merge_lanes(isa, sizes[1]));
+        // Twice what a sum can reach, which covers its rounding.
+        let product = 2.0 * query * key * job.depth as f32;
+        let score = product * job.scale.abs();
+        let is_ordinary = product.is_finite() && score <= GREATEST_SCORE && Max::merge_lanes(isa, sizes[2]).is_finite();
+        is_ordinary.then_some(mask + score)
     }
 
     /// Adds what was set aside, if anything, to `sums` and `total`.
@@ -326,6 +376,14 @@ impl QueryBlock<'_> {
             }
         }
     }
+}
+
+/// Keeps NaN.
+#[inline(always)]
+fn raise_to_sizes<I: Isa>(isa: I, greatest: &mut I::F32, values: &[f32]) {
+    lanes::for_vectors!(I, values.len(), |at, count| {
+        *greatest = Max::merge(isa, *greatest, isa.abs(lanes::load(isa, values, at, count)));
+    });
 }
 
 const fn tile_rows<I: Isa>() -> usize {

@@ -65,3 +65,35 @@ fn any_layout_and_mask_match_a_plain_loop() {
         found.assert_within(expected, &(queries, keys, depth, value_depth, job.causal, job.mask.map(|m| m.strides)));
     });
 }
+
+#[test]
+fn hidden_blocks_of_keys_still_count_where_they_should() {
+    sweep(24, |random| {
+        let (queries, keys, depth) = (random.size(5, 40), random.size(150, 300), random.size(1, 6));
+        let [query, mut key, mut value] = [queries, keys, keys].map(|rows| operand(random, [1, 1, rows, depth]));
+        let (hidden, first) = (random.pick(&[f32::NEG_INFINITY, f32::MIN, -1e4]), random.pick(&[0, 72, 140]));
+        let mut mask = operand(random, [1, 1, queries, keys]);
+        for (row, entries) in mask.0.chunks_mut(keys).enumerate() {
+            let window = first..first + 2 + row / 8;
+            entries.iter_mut().enumerate().filter(|(at, _)| !window.contains(at)).for_each(|(_, x)| *x = hidden);
+        }
+        let place = random.size(0, keys * depth - 1);
+        match random.size(0, 4) {
+            0 => key.0[place] = f32::NAN,
+            1 => value.0[place] = f32::NAN,
+            // This key outweighs a mask of -10,000 for some queries.
+            2 => key.0[place] = 1e9,
+            // This query sees all keys alike, or none.
+            3 if hidden != -1e4 => mask.0[..keys].fill(hidden),
+            _ => {}
+        }
+        let operands = [&query, &key, &value, &mask];
+        let views = operands.map(|(values, shape, _)| {
+            StridedView::new(bytemuck::cast_slice(values), Spacing { element_size: 4, shape, offset: 0, strides: None })
+        });
+        let (job, mut found) = (Attention::new(&views, 0.3, None, Masking::Plain), Guarded::new(queries * depth));
+        job.run(found.slice(), Order::Fastest);
+        let values = operands.map(|operand| &operand.0[..]);
+        found.assert_within((0..queries).flat_map(|at| plain_row(&job, values, 0, 0, at)), &(hidden, first, place));
+    });
+}
