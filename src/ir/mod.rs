@@ -42,7 +42,7 @@ pub(crate) use graph::{NodeId, Region, Source, Stages, ValueId};
 use hints::Hints;
 pub(crate) use inference::Inference;
 pub(crate) use operands::{InputSizeNames, Operands};
-pub(crate) use operator::{Operator, Placement};
+pub(crate) use operator::{Operator, Placement, any_of};
 pub use origin::Origin;
 pub(crate) use outline::Outline;
 pub use partitioned::Place;

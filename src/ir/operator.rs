@@ -127,13 +127,16 @@ impl dyn Operator {
     /// Whether it makes new numbers, and does so in any type of floats that it is given.
     pub fn computes_on_floats(&self) -> bool {
         use super::ops::*;
-        macro_rules! any_of {
-            ($($operator:ty),+) => { $(self.downcast::<$operator>().is_some())||+ };
-        }
-        any_of!(Unary, Binary, MatMul, Conv, ConvTranspose, Pool, Reduce, Softmax, LayerNorm, GroupMoments, Attention)
-            || any_of!(Cumulative, Determinant, Inverse, GridSample, RoiPool, Rotate, BoundedAttention)
+        any_of!(self: Unary, Binary, MatMul, Conv, ConvTranspose, Pool, Reduce, Softmax, LayerNorm, GroupMoments, Attention)
+            || any_of!(self: Cumulative, Determinant, Inverse, GridSample, RoiPool, Rotate, BoundedAttention)
             || self.downcast::<Resize>().is_some_and(|op| !matches!(op.filter, Filter::Nearest(_)))
             || self.downcast::<ScatterElements>().is_some_and(|op| op.combine.is_some())
             || self.downcast::<ScatterND>().is_some_and(|op| op.combine.is_some())
     }
 }
+
+/// Whether an operator is of one of these types.
+macro_rules! any_of {
+    ($op:ident: $($operator:ty),+) => { $($op.downcast::<$operator>().is_some())||+ };
+}
+pub(crate) use any_of;

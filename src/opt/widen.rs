@@ -11,12 +11,8 @@ use crate::ir::ops::{
     ArgMaxPool, ArgReduce, BoundedAttention, Cast, Concat, MatMul, NonZero, Product, Resize, ScatterElements,
     ScatterND, Select, TopK, Unique, WeightFormat,
 };
-use crate::ir::{Graph, Node, Operator, ValueId};
+use crate::ir::{Graph, Node, Operator, ValueId, any_of};
 use crate::tensor::{DType, Dim};
-
-macro_rules! any_of {
-    ($op:ident: $($operator:ty),+) => { $($op.downcast::<$operator>().is_some())||+ };
-}
 
 /// Operators that move, pick or convert elements. Stored 16-bit floats can pass through them as they are.
 fn passes_elements(op: &dyn Operator) -> bool {

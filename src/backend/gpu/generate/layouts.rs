@@ -6,7 +6,7 @@ use crate::ir::ops::{
     Attention, BoundedAttention, Chain, Concat, EmbeddingBag, FusedStep, LayerNorm, Placeholder, Pool, Product, Reduce,
     Rotate, Softmax, UpdateCache, view_through,
 };
-use crate::ir::{Graph, Node, NodeId, Source, ValueId, View};
+use crate::ir::{Graph, Node, NodeId, Source, ValueId, View, any_of};
 use crate::plan::{Access, Kernels, Side, is_alias};
 use crate::tensor::DType;
 
@@ -89,13 +89,11 @@ fn tolerant_inputs(node: &Node) -> Vec<usize> {
 
 /// Whether the node's kernels store their result as a float of any width.
 fn converts(graph: &Graph, node: &Node) -> bool {
-    macro_rules! any_of {
-        ($($operator:ty),+) => { $(node.op::<$operator>().is_some())||+ };
-    }
+    let op = &*node.op;
     let is_chain = || Chain::of(&*node.op, node.inputs.len(), graph.dtype(node.output())).is_some();
     is_attention(node)
         || Product::of(&*node.op).is_some()
-        || any_of!(Pool, Reduce, Softmax, LayerNorm, Rotate)
+        || any_of!(op: Pool, Reduce, Softmax, LayerNorm, Rotate)
         || node.outputs.len() == 1 && is_chain()
 }
 
