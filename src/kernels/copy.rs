@@ -141,7 +141,7 @@ type PlaneFunction = unsafe fn(Level, *const u8, *mut u8, Axis<2>, Axis<2>);
 fn plane_function(element_size: usize) -> PlaneFunction {
     match element_size {
         1 => copy_plane_of_bytes,
-        2 => copy_plane::<u16>,
+        2 => copy_narrow_plane::<u16>,
         4 => copy_plane_of_words,
         8 => copy_plane::<u64>,
         16 => copy_plane::<u128>,
@@ -188,7 +188,61 @@ unsafe fn copy_plane_of_bytes(level: Level, from: *const u8, to: *mut u8, rows: 
             ([1, 3], 3, [stride, 1]) if stride > 0 => {
                 simd::dispatch!(level, |_isa| interleave::<_, 3>(from, stride as usize, to, rows.len));
             }
-            _ => copy_plane::<u8>(level, from, to, rows, columns),
+            _ => copy_narrow_plane::<u8>(level, from, to, rows, columns),
+        }
+    }
+}
+
+/// [`copy_plane`] for elements of one or two bytes. A transpose packs them into words, and transposes those.
+unsafe fn copy_narrow_plane<T: Copy>(level: Level, from: *const u8, to: *mut u8, rows: Axis<2>, columns: Axis<2>) {
+    let is_transpose = rows.strides[FROM] == 1 && columns.strides[TO] == 1 && columns.strides[FROM] > 1;
+    // SAFETY: the strips lie within the plane. The last one overlaps the one before, and writes the same elements.
+    unsafe {
+        if !is_transpose || rows.len.min(columns.len) < MAX_LANES {
+            return copy_plane::<T>(level, from, to, rows, columns);
+        }
+        let (strides, lanes) = ([columns.strides[FROM], rows.strides[TO]], level.lanes());
+        simd::dispatch!(level, |isa| for row in (0..rows.len).step_by(lanes) {
+            let row = row.min(rows.len - lanes);
+            let (from, to) = (from.cast::<T>().add(row), to.cast::<T>().offset(row as isize * strides[TO]));
+            transpose_narrow_strip(isa, from, to, strides, columns.len);
+        });
+    }
+}
+
+/// Turns `len` lines of one vector's count of elements into that many lines of `len`.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant bounds keep the square in registers")]
+unsafe fn transpose_narrow_strip<I: Isa, T>(isa: I, from: *const T, to: *mut T, strides: [isize; 2], len: usize) {
+    let per_word = size_of::<f32>() / size_of::<T>();
+    for first in (0..len).step_by(per_word * I::LANES) {
+        let first = first.min(len.saturating_sub(per_word * I::LANES));
+        let (count, mut square) = ((len - first).min(per_word * I::LANES), [isa.zero(); MAX_LANES]);
+        // SAFETY: lines beyond `len` repeat the last one, and only `count` elements of each result are written.
+        unsafe {
+            for word in 0..I::LANES {
+                let mut words = isa.splat_i32(0);
+                for part in 0..per_word {
+                    let line = from.offset((first + word * per_word + part).min(len - 1) as isize * strides[FROM]);
+                    let mut halves = [0u16; MAX_LANES];
+                    line.cast::<u8>().copy_to_nonoverlapping(halves.as_mut_ptr().cast(), I::LANES * size_of::<T>());
+                    let wide =
+                        if per_word == 2 { isa.load_u16(&halves) } else { isa.load_u8(bytemuck::cast_slice(&halves)) };
+                    words = isa.or(words, isa.shift_left(wide, (8 * part * size_of::<T>()) as u32));
+                }
+                square[word] = isa.with_bits(words);
+            }
+            isa.transpose(&mut square);
+            for line in 0..I::LANES {
+                let to = to.offset(line as isize * strides[TO]).add(first);
+                if count == per_word * I::LANES {
+                    isa.write(to.cast(), square[line]);
+                } else {
+                    let mut words = [0.0; MAX_LANES];
+                    isa.store(&mut words, square[line]);
+                    to.cast::<u8>().copy_from_nonoverlapping(words.as_ptr().cast(), count * size_of::<T>());
+                }
+            }
         }
     }
 }
@@ -293,6 +347,19 @@ mod tests {
     use crate::kernels::strided::Spacing;
     use crate::kernels::testing::{coordinates, sweep};
     use crate::kernels::walk::contiguous_strides;
+
+    #[test]
+    fn narrow_elements_are_transposed() {
+        sweep(40, |random| {
+            let (size, shape) = (random.pick(&[1, 2]), [random.size(14, 150), random.size(14, 150)]);
+            let source: Vec<u8> = (0..shape[0] * shape[1] * size).map(|_| random.size(0, 255) as u8).collect();
+            let mut found = vec![0; source.len()];
+            let from = Spacing { element_size: size, shape: &shape, offset: 0, strides: Some(&[1, shape[0] as isize]) };
+            copy(StridedView::new(&source, from), StridedViewMut::dense(&mut found, size, &shape));
+            let expected = coordinates(&shape).map(|at| &source[(at[1] * shape[0] + at[0]) * size..][..size]);
+            assert!(found.chunks(size).eq(expected), "{shape:?} of {size} bytes");
+        });
+    }
 
     #[test]
     fn permuted_stepped_and_broadcast_copies_match_a_plain_loop() {

@@ -16,8 +16,8 @@ pub fn max_pool<T: Scalar>(axes: &[WindowAxis; 3], channels: usize, input: &[T],
                 let (plane, y) = (line / down.output, line % down.output);
                 simd::dispatch!(level, |_isa| {
                     columns.fill(T::LEAST);
-                    for z in positions(deep, plane % deep.output) {
-                        for y in positions(down, y) {
+                    for z in deep.positions(plane % deep.output) {
+                        for y in down.positions(y) {
                             let line = (plane / deep.output * deep.input + z) * down.input + y;
                             for (column, &value) in columns.iter_mut().zip(&input[line * input_line..]) {
                                 *column = value.greater(*column);
@@ -35,12 +35,6 @@ pub fn max_pool<T: Scalar>(axes: &[WindowAxis; 3], channels: usize, input: &[T],
     });
 }
 
-/// The input positions under the window at `output`.
-#[inline(always)]
-fn positions(along: WindowAxis, output: usize) -> impl Iterator<Item = usize> {
-    along.taps(output).map(move |tap| (along.origin(output) + (tap * along.dilation) as isize) as usize)
-}
-
 /// Pools one pixel's channels from `first` on, `N` at a time, and gives the first that is left.
 #[inline(always)]
 fn pool_across<T: Scalar, const N: usize>(
@@ -52,7 +46,7 @@ fn pool_across<T: Scalar, const N: usize>(
 ) -> usize {
     while first + N <= out.len() {
         let mut largest = [T::LEAST; N];
-        for x in positions(along, x) {
+        for x in along.positions(x) {
             for (largest, &value) in largest.iter_mut().zip(&line[x * out.len() + first..][..N]) {
                 *largest = value.greater(*largest);
             }

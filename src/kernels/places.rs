@@ -60,7 +60,14 @@ impl<'a> Places<'a> {
     pub fn gather(&self, data: &[u8], out: &mut [u8]) -> Result<()> {
         let (slice_bytes, failures) = (out.len() / self.count, Mutex::new(Vec::new()));
         pool::for_each_rows(out, slice_bytes, machine::grain_of_bytes(slice_bytes + 48), |slices, out| {
-            if slice_bytes == 4 && self.gather_within_rows(slices.clone(), data.as_chunks().0, out.as_chunks_mut().0) {
+            let is_done = match slice_bytes {
+                1 => self.gather_within_rows::<1>(slices.clone(), data, out),
+                2 => self.gather_within_rows::<2>(slices.clone(), data, out),
+                4 => self.gather_within_rows::<4>(slices.clone(), data, out),
+                8 => self.gather_within_rows::<8>(slices.clone(), data, out),
+                _ => false,
+            };
+            if is_done {
                 return;
             }
             let mut places = [0; BATCH];
@@ -77,7 +84,8 @@ impl<'a> Places<'a> {
     }
 
     /// The common case in one pass: elements along the last axis. False if it is another, or if an index is outside.
-    fn gather_within_rows(&self, range: Range<usize>, data: &[[u8; 4]], out: &mut [[u8; 4]]) -> bool {
+    fn gather_within_rows<const BYTES: usize>(&self, range: Range<usize>, data: &[u8], out: &mut [u8]) -> bool {
+        let (data, out) = (data.as_chunks::<BYTES>().0, out.as_chunks_mut().0);
         let Scheme::Elements { ref rows, columns: Axis { len: count, strides: [0] }, len, stride: 1 } = self.scheme
         else {
             return false;

@@ -133,20 +133,29 @@ fn runs_of(shape: &[usize], axes: &[usize]) -> SmallVec<[AxisRun; 8]> {
     runs
 }
 
-/// Adds up the `axes` in a wider type and hands each total to `finish`, on the calling thread.
-pub fn sum_widely<T: Copy, W: Pod + From<T> + AddAssign>(
+/// Adds up the `axes` in a wider type and hands each total to `finish`.
+pub fn sum_widely<T: Element, W: Pod + From<T> + AddAssign>(
     shape: &[usize],
     axes: &[usize],
     input: &[T],
     out: &mut [T],
-    finish: impl Fn(W) -> T,
+    finish: impl Fn(W) -> T + Sync,
 ) {
-    pool::with_scratch(out.len(), |totals: &mut [W]| {
-        totals.fill(W::zeroed());
-        if !input.is_empty() {
-            add_to_totals(shape, axes, input, totals);
-        }
-        out.iter_mut().zip(totals).for_each(|(out, total)| *out = finish(*total));
+    if input.is_empty() {
+        return out.fill(finish(W::zeroed()));
+    }
+    // Threads divide the leading axes that are kept.
+    let leading = (0..shape.len()).take_while(|axis| !axes.contains(axis)).count();
+    let count = shape[..leading].iter().product::<usize>();
+    let (read, written) = (input.len() / count, out.len() / count);
+    let axes: SmallVec<[usize; 8]> = axes.iter().map(|axis| axis + 1 - leading).collect();
+    pool::for_each_rows(out, written, machine::grain_of_bytes(read * size_of::<W>()), |own, out| {
+        let shape: SmallVec<[usize; 8]> = [own.len()].iter().chain(&shape[leading..]).copied().collect();
+        pool::with_scratch(out.len(), |totals: &mut [W]| {
+            totals.fill(W::zeroed());
+            add_to_totals(&shape, &axes, &input[own.start * read..own.end * read], totals);
+            out.iter_mut().zip(totals).for_each(|(out, total)| *out = finish(*total));
+        });
     });
 }
 

@@ -126,13 +126,18 @@ pub fn sample<T: Default + Send>(
 #[inline]
 fn blend_doubles(positions: &[usize], weights: &[f64], input: &[f64], out: &mut [f64]) {
     if let [only] = out {
-        return *only = positions.iter().zip(weights).map(|(&at, weight)| input[at] * weight).sum();
+        return *only = match (positions, weights) {
+            (&[a, b], &[of_a, of_b]) => input[a] * of_a + input[b] * of_b,
+            _ => positions.iter().zip(weights).map(|(&at, weight)| input[at] * weight).sum(),
+        };
     }
-    out.fill(0.0);
-    for (&at, weight) in positions.iter().zip(weights) {
-        let slice = &input[at * out.len()..];
-        out.iter_mut().zip(slice).for_each(|(sum, x)| *sum += x * weight);
-    }
+    simd::dispatch!(simd::level(), |_isa| {
+        out.fill(0.0);
+        for (&at, weight) in positions.iter().zip(weights) {
+            let slice = &input[at * out.len()..];
+            out.iter_mut().zip(slice).for_each(|(sum, x)| *sum += x * weight);
+        }
+    });
 }
 
 /// How a grid's numbers become positions along one axis of an image.

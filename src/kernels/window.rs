@@ -55,6 +55,12 @@ impl WindowAxis {
         self.taps_before(-origin)..self.taps_before(self.input as isize - origin)
     }
 
+    /// The input positions under the window at `output`.
+    #[inline(always)]
+    pub fn positions(self, output: usize) -> impl Iterator<Item = usize> {
+        self.taps(output).map(move |tap| (self.origin(output) + (tap * self.dilation) as isize) as usize)
+    }
+
     /// How many taps fall on the input or its padding at `output`.
     #[inline]
     pub fn padded_taps(&self, output: usize) -> usize {

@@ -2,10 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::check;
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
-use crate::tensor::{Dim, Number, Type, Value};
+use crate::tensor::{DType, Dim, Overflow, Tensor, Type, Value};
+use crate::{check, pool};
+
+/// The steps of elimination that are worth handing to another thread.
+const STEPS_PER_TASK: usize = 4096;
 
 /// `[..., M, M]` gives `[...]`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,9 +45,21 @@ impl Operator for Determinant {
     }
 
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
-        let (mut elements, shape) = (cx.tensor(0)?.floats()?, cx.tensor(0)?.shape());
-        let size = shape[shape.len() - 1];
-        cx.compute(|index| Ok(Number::Float(eliminate(&mut elements[index * size * size..][..size * size], size))))
+        let (x, shape) = (cx.tensor(0)?, cx.output_shape(0)?);
+        let (numbers, size) = (x.numbers()?, x.shape()[shape.len()]);
+        let determinants = Tensor::build(DType::F64, &shape, |mut view| {
+            let grain = STEPS_PER_TASK.div_ceil(size.saturating_pow(3).max(1));
+            pool::for_each_rows(view.as_mut_slice::<f64>(), 1, grain, |matrices, out| {
+                pool::with_scratch(size * size, |matrix: &mut [f64]| {
+                    for (index, out) in matrices.zip(out) {
+                        matrix.iter_mut().zip(index * size * size..).for_each(|(own, at)| *own = numbers.float(at));
+                        *out = eliminate(matrix, size);
+                    }
+                });
+            });
+            Ok(())
+        })?;
+        Ok(vec![determinants.cast(x.dtype(), Overflow::Saturate)?.into()])
     }
 
     fn work(&self, inputs: &[&Type], _: &[&Type]) -> Dim {

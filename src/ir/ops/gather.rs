@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::error;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, Rows, ValueId, ravel};
-use crate::tensor::{Shape, Type, Value};
+use crate::tensor::{Type, Value};
 
 /// Resolves an index that may count from the end of an axis.
 #[inline]
@@ -39,8 +39,9 @@ impl Operator for Gather {
             let (outer, rest) = position.split_at(self.axis);
             let (which, inner) = rest.split_at(index_shape.len());
             let index = wrap_index(indices[ravel(which, index_shape)], shape[self.axis])?;
-            let source: Shape = outer.iter().chain([&index]).chain(inner).copied().collect();
-            Ok((0, ravel(&source, shape)))
+            let (before, after) = (&shape[..self.axis], &shape[self.axis + 1..]);
+            let slice = ravel(outer, before) * shape[self.axis] + index;
+            Ok((0, slice * after.iter().product::<usize>() + ravel(inner, after)))
         })
     }
 

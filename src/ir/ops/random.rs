@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::ir::{Evaluation, Inference, Operator};
-use crate::tensor::{DType, Dim, Dims, Overflow, Tensor, Type, Value, element_count};
+use crate::tensor::{DType, Dim, Dims, Element, Overflow, Tensor, Type, Value, element_count};
 use crate::{check, pool};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +36,20 @@ impl Random {
     pub fn new(distribution: Distribution, dtype: DType, dims: Dims, seed: Option<u64>) -> Self {
         let start = seed.map_or_else(|| RandomState::new().hash_one(()), scramble);
         Self { distribution, dtype, dims, seed, position: Arc::new(start.into()) }
+    }
+
+    fn draw<T: Element + From<f32>>(&self, shape: &[usize]) -> Result<Tensor> {
+        const PAIRS_PER_TASK: usize = 1024;
+        let start = self.position.fetch_add(element_count(shape)? as u64, Ordering::Relaxed);
+        Tensor::build(T::DTYPE, shape, |mut view| {
+            pool::for_each_rows(view.as_mut_slice::<T>(), 2, PAIRS_PER_TASK, |pairs, part| {
+                for (index, out) in pairs.zip(part.chunks_mut(2)) {
+                    let pair = self.distribution.pair(scramble(start.wrapping_add(index as u64)));
+                    out.iter_mut().zip(pair).for_each(|(out, draw)| *out = draw.into());
+                }
+            });
+            Ok(())
+        })
     }
 }
 
@@ -93,19 +107,9 @@ impl Operator for Random {
     }
 
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
-        const PAIRS_PER_TASK: usize = 1024;
         let shape = cx.output_shape(0)?;
-        let start = self.position.fetch_add(element_count(&shape)? as u64, Ordering::Relaxed);
-        let draws = Tensor::build(DType::F32, &shape, |mut view| {
-            pool::for_each_rows(view.as_mut_slice::<f32>(), 2, PAIRS_PER_TASK, |pairs, part| {
-                for (index, out) in pairs.zip(part.chunks_mut(2)) {
-                    let pair = self.distribution.pair(scramble(start.wrapping_add(index as u64)));
-                    out.iter_mut().zip(pair).for_each(|(out, draw)| *out = draw);
-                }
-            });
-            Ok(())
-        })?;
-        Ok(vec![draws.cast(self.dtype, Overflow::Saturate)?.into()])
+        let draws = if self.dtype == DType::F64 { self.draw::<f64>(&shape) } else { self.draw::<f32>(&shape) };
+        Ok(vec![draws?.cast(self.dtype, Overflow::Saturate)?.into()])
     }
 
     fn work(&self, _: &[&Type], _: &[&Type]) -> Dim {

@@ -188,7 +188,7 @@ impl Operator for Unique {
         };
         let Groups { firsts, members, sizes } = match x.strings() {
             Ok(strings) => Groups::of(strings, slices)?,
-            Err(_) => Groups::of(&try_collect(x.numbers()?.iter().map(|number| Ok(key(number))))?, slices)?,
+            Err(_) => Groups::of(&try_collect(x.numbers()?.iter().map(|number| Ok(key(number) as u64)))?, slices)?,
         };
         let mut ranked = Vec::from_iter(0..firsts.len());
         if self.sorted {

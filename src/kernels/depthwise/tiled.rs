@@ -34,6 +34,7 @@ pub(super) unsafe fn run(level: Level, row: &OutputRows) {
         _ if row.filter.taps > LONGEST_SUM => tiles!(ANY, LONG),
         _ if row.filter.channels < level.lanes() => tiles!(ANY, ANY),
         (3, 1, 1) => tiles!(3, 1),
+        (3, 2, 1) => tiles!(3, 2),
         (5, 1, 1) => tiles!(5, 1),
         (5, 2, 1) => tiles!(5, 2),
         (7, 1, 1) => tiles!(7, 1),

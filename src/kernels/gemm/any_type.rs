@@ -116,7 +116,8 @@ impl<T: Scalar> Block<'_, T> {
         let mut sums = [[T::default(); WIDTH]; ROWS];
         for (step, weights) in panel.iter().enumerate() {
             crate::kernels::lanes::unroll!(row in ROWS, {
-                let x = lines[row][step];
+                // For one row of integers, the compiler would otherwise vectorize along the depth, with gathers.
+                let x = if ROWS == 1 { std::hint::black_box(lines[row][step]) } else { lines[row][step] };
                 for (sum, &weight) in sums[row].iter_mut().zip(weights) {
                     *sum = sum.plus_product::<I>(x, weight);
                 }

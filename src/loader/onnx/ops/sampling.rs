@@ -67,7 +67,8 @@ fn affine_grid(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     coordinates.push(b.scalar(wide, 1.0)?);
     let points = stack(b, &coordinates, sizes)?;
     let (points, theta) = (b.reshape(points, &[sizes.iter().product(), expected[2].clone()])?, b.cast(theta, wide)?);
-    let grid = b.matmul_transposed(points, theta)?;
+    // With the points as columns, the product fills whole vectors.
+    let grid = b.matmul_transposed(theta, points).and_then(|grid| b.transpose(grid, &[0, 2, 1]))?;
     let grid = b.reshape(grid, &[&shape[..1], sizes, &expected[1..2]].concat())?;
     Ok(vec![b.cast_back(grid, dtype)?])
 }

@@ -11,10 +11,23 @@ use crate::{check, error};
 /// Turns the leading pairs of each head of `[batch, positions, heads, width]`. `angles` are the cosines and sines,
 /// `[batch, positions, pairs]`. A pair is two neighbours if `interleaved`, else one element from each half.
 pub(super) fn rotate(b: &mut Builder, x: ValueId, angles: [ValueId; 2], interleaved: bool) -> Result<ValueId> {
+    rotate_heads(b, x, 2, angles, interleaved)
+}
+
+/// [`rotate`] with the heads along axis 1 or 2.
+fn rotate_heads(
+    b: &mut Builder,
+    x: ValueId,
+    head_axis: usize,
+    angles: [ValueId; 2],
+    interleaved: bool,
+) -> Result<ValueId> {
     let ([batch, positions, pairs], dtype) = (dims_of(b, angles[0], "the cosines")?, b.dtype(x));
-    let (dims, member_axis) = ([batch, positions, Dim::ONE, pairs * 2], 3 + usize::from(interleaved));
+    let (mut dims, member_axis) = (vec![batch, positions, pairs * 2], 3 + usize::from(interleaved));
+    dims.insert(head_axis, Dim::ONE);
     let [cos, sin] = angles.map(|table| {
-        let table = b.cast(table, dtype.computing_type()).and_then(|table| b.unsqueeze(table, &[2, member_axis]))?;
+        let table =
+            b.cast(table, dtype.computing_type()).and_then(|table| b.unsqueeze(table, &[head_axis, member_axis]))?;
         b.concat(&[table, table], member_axis).and_then(|table| b.reshape(table, &dims))
     });
     let x = b.cast(x, dtype.computing_type())?;
@@ -36,14 +49,15 @@ fn rotate_input(n: &Node<'_>, b: &mut Builder, heads: Dim, mut angles: [ValueId;
         InvalidModel,
         "expected the attribute \"num_heads\" for an input of rank 3"
     )?;
-    let x = if is_packed { heads::unpack_heads(b, x, heads)? } else { heads::swap_heads_and_positions(b, x)? };
+    let x = if is_packed { heads::unpack_heads(b, x, heads)? } else { x };
+    dims_of::<4>(b, x, "the input")?;
     let turned = n.attr::<usize>("rotary_embedding_dim")?.filter(|&turned| turned > 0);
     let pairs = turned.map_or_else(|| b.dims(x)[3].clone(), Dim::from).floor_div(2);
     for table in &mut angles {
         *table = b.narrow(*table, 2, 0, &pairs)?;
     }
-    let y = rotate(b, x, angles, interleaved)?;
-    Ok(vec![if is_packed { heads::pack_heads(b, y)? } else { heads::swap_heads_and_positions(b, y)? }])
+    let y = rotate_heads(b, x, if is_packed { 2 } else { 1 }, angles, interleaved)?;
+    Ok(vec![if is_packed { heads::pack_heads(b, y)? } else { y }])
 }
 
 pub(super) fn standard(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
