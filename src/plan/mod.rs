@@ -117,7 +117,7 @@ impl RunSizes {
 
     #[inline]
     pub fn shape(&self, operand: &Operand) -> &[usize] {
-        operand.shape.map_or(&[], |shape| &self.shapes[shape])
+        if let Some(shape) = operand.shape { &self.shapes[shape] } else { &[] }
     }
 
     #[inline]
@@ -128,8 +128,12 @@ impl RunSizes {
     /// The bytes from the start of its place to an operand's first element. An empty one may claim to lie anywhere.
     #[inline]
     pub fn byte_offset(&self, operand: &Operand) -> usize {
-        let view = operand.view.filter(|_| !self.shape(operand).contains(&0));
-        view.map_or(0, |view| (self.views[view].0 as usize).saturating_mul(operand.dtype.size()))
+        match operand.view {
+            Some(view) if !self.shape(operand).contains(&0) => {
+                (self.views[view].0 as usize).saturating_mul(operand.dtype.size())
+            }
+            _ => 0,
+        }
     }
 }
 

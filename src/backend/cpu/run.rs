@@ -19,7 +19,7 @@ use crate::kernels::copy::copy_all;
 use crate::kernels::strided::{Spacing, StridedView, StridedViewMut};
 use crate::limits::RunContext;
 use crate::plan::{Operand, Place, Step};
-use crate::tensor::{Bindings, DType, Input, Output, Tensor, TensorView, TensorViewMut, Value};
+use crate::tensor::{Bindings, DType, Input, Output, TensorView, TensorViewMut, Value};
 
 /// Reading the clock costs half as much as the shortest step.
 const STEPS_PER_CHECKPOINT: usize = 16;
@@ -169,12 +169,17 @@ impl Run<'_, '_, '_> {
         }
         let (mut outputs, mut strided_output) = (SmallVec::<[TensorViewMut<'_>; 2]>::new(), None);
         for (output, buffer) in step.outputs.iter().zip(targets) {
-            // SAFETY: by the plan, the outputs overlap neither each other nor any input that was borrowed above.
-            let view = unsafe { StridedViewMut::within(buffer, self.spacing(output)) };
-            let bytes = view.into_bytes().unwrap_or_else(|view| {
-                strided_output = Some(view);
-                &mut []
-            });
+            let bytes = if output.view.is_none() {
+                // SAFETY: it is all of its place, so no other operand that was borrowed here lies there.
+                unsafe { &mut (&mut *buffer)[..sizes.byte_count(output)] }
+            } else {
+                // SAFETY: by the plan, the outputs overlap neither each other nor any input that was borrowed above.
+                let view = unsafe { StridedViewMut::within(buffer, self.spacing(output)) };
+                view.into_bytes().unwrap_or_else(|view| {
+                    strided_output = Some(view);
+                    &mut []
+                })
+            };
             outputs.push(TensorViewMut::trusted(output.dtype, sizes.shape(output), bytes));
         }
         let (inputs, outputs, strided_inputs, algorithm) =
@@ -255,7 +260,10 @@ impl Run<'_, '_, '_> {
     fn buffer(&self, place: Place) -> Result<&[u8]> {
         Ok(match place {
             Place::Slot(index) => self.workspace.slots[index].bytes(),
-            Place::Constant(value) => self.program.constants[value.index()].as_deref().map_or(&[][..], Tensor::bytes),
+            Place::Constant(value) => match &self.program.constants[value.index()] {
+                Some(tensor) => tensor.bytes(),
+                None => &[],
+            },
             Place::Input(index) => match &self.inputs[index] {
                 Input::InOutput { output, .. } => self.outputs[*output].bytes()?,
                 input => input.view()?.bytes(),
