@@ -2,7 +2,7 @@
 
 use numpy::{PyArray1, PyArrayDyn, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
 use onnxifi::error;
-use onnxifi::tensor::{DType, Input, Map, Tensor, Type, Value};
+use onnxifi::tensor::{DType, Input, Map, Tensor, Text, Type, Value};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyList, PyString, PyTuple};
@@ -95,16 +95,19 @@ impl<'py> PinnedInput<'py> {
 fn strings_of(value: &Bound<'_, PyAny>) -> Result<Tensor> {
     let text = |item: &Bound<'_, PyAny>| match (item.cast::<PyString>(), item.cast::<PyBytes>()) {
         // A lone surrogate has no UTF-8 form.
-        (Ok(text), _) => text.to_str().map(str::to_owned).map_err(|cause| cause.value(item.py()).to_string()),
-        (_, Ok(bytes)) => str::from_utf8(bytes.as_bytes()).map(str::to_owned).map_err(|cause| cause.to_string()),
+        (Ok(text), _) => text.to_str().map(Text::new).map_err(|cause| cause.value(item.py()).to_string()),
+        (_, Ok(bytes)) => str::from_utf8(bytes.as_bytes()).map(Text::new).map_err(|cause| cause.to_string()),
         _ => Err(format!("found {}, which is no string", item.get_type().name().map_err(|cause| cause.to_string())?)),
     };
     let array = convert("objects", value, DType::String)?.cast_into::<PyArrayDyn<Py<PyAny>>>().map_err(PyErr::from)?;
     let items = array.try_readonly().map_err(PyErr::from)?;
-    let strings = items.as_slice().map_err(PyErr::from)?.iter().map(|item| text(item.bind(value.py())));
-    let strings = strings.collect::<std::result::Result<_, String>>();
-    let strings = strings.map_err(|cause| error!(MismatchingDataType, "expected a tensor of string: {cause}"))?;
-    Ok(Tensor::from_strings(array.shape(), strings)?)
+    let items = items.as_slice().map_err(PyErr::from)?;
+    let mut strings = Vec::with_capacity(items.len());
+    for item in items {
+        let refusal = |cause: String| error!(MismatchingDataType, "expected a tensor of string: {cause}");
+        strings.push(text(item.bind(value.py())).map_err(refusal)?);
+    }
+    Ok(Tensor::from_texts(array.shape(), strings)?)
 }
 
 /// Calls a function of `glow_onnxifi._arrays`, and turns its refusal of `value` into the library's error.
@@ -154,7 +157,7 @@ pub fn to_python<'py>(py: Python<'py>, value: Value) -> Result<Bound<'py, PyAny>
 pub fn to_maps<'py>(keys: &Tensor, rows: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
     let py = rows.py();
     let labels = match keys.strings() {
-        Ok(texts) => PyList::new(py, texts)?,
+        Ok(texts) => PyList::new(py, texts.iter().map(Text::as_str))?,
         Err(_) => PyList::new(py, keys.ints()?)?,
     };
     let (labels, maps): (Vec<_>, _) = (labels.iter().collect(), PyList::empty(py));
@@ -168,8 +171,7 @@ pub fn to_maps<'py>(keys: &Tensor, rows: &Bound<'py, PyAny>) -> Result<Bound<'py
 fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Bound<'py, PyAny>> {
     let dtype = tensor.dtype();
     if dtype == DType::String {
-        let objects = tensor.strings()?.iter().map(|text| PyString::new(py, text).into_any().unbind());
-        let list = PyArray1::from_iter(py, objects);
+        let list = PyArray1::from_vec(py, to_objects(py, tensor.strings()?));
         return Ok(list.call_method1("reshape", (tensor.shape(),))?);
     }
     let mut array = NewArray::new(py, dtype, tensor.shape())?;
@@ -179,4 +181,15 @@ fn to_array<'py>(py: Python<'py>, tensor: &Tensor) -> Result<Bound<'py, PyAny>> 
         view.bytes_mut().iter_mut().for_each(|byte| *byte &= (1 << dtype.bits()) - 1);
     }
     Ok(array.finish())
+}
+
+/// Labels repeat, so equal strings share one object until too many different ones have come.
+fn to_objects(py: Python<'_>, strings: &[Text]) -> Vec<Py<PyAny>> {
+    const MOST_SHARED: usize = 256;
+    let mut known = foldhash::HashMap::<&str, Py<PyAny>>::default();
+    let objects = strings.iter().map(|text| {
+        let new = || PyString::new(py, text).into_any().unbind();
+        if known.len() < MOST_SHARED { known.entry(text).or_insert_with(new).clone_ref(py) } else { new() }
+    });
+    objects.collect()
 }

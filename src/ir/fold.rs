@@ -147,7 +147,11 @@ impl Builder {
 }
 
 fn text_bytes(tensor: &Tensor) -> usize {
-    if tensor.dtype() == DType::String { tensor.strings().into_iter().flatten().map(String::len).sum() } else { 0 }
+    if tensor.dtype() == DType::String {
+        tensor.strings().into_iter().flatten().map(|text| text.len()).sum()
+    } else {
+        0
+    }
 }
 
 fn evaluate(op: &dyn Operator, inputs: Vec<Tensor>, types: &[Type]) -> Option<Vec<Tensor>> {

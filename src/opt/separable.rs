@@ -1,18 +1,18 @@
-//! Fuses the blocks of mobile networks: a depthwise convolution with the pointwise ones before and after it, and the
-//! gates of squeeze-and-excite with the pointwise convolution that follows.
+//! Fuses pointwise convolutions with their neighbours: a depthwise convolution before or after one, and the gates or
+//! the batch norm before one.
 
-use super::pattern::{either_order, is_nonempty_weight};
+use super::pattern::{either_order, is_line, is_nonempty_weight, operand_of};
 use super::{Rewriter, Rule};
-use crate::ir::ops::{Binary, Product, ProductForm, SeparableConv, WeightFormat};
+use crate::ir::ops::{Binary, Product, ProductForm, Prologue, SeparableConv, Unary, WeightFormat};
 use crate::ir::{Node, ValueId};
 use crate::tensor::Dim;
 
-pub(super) const RULES: &[Rule] = &[absorb_expansion, absorb_projection, absorb_gates];
+pub(super) const RULES: &[Rule] = &[absorb_expansion, absorb_projection, absorb_gates, absorb_preactivation];
 
 /// The convolution of an image with constant weights that has made `value`, and its inputs.
 fn convolution(g: &Rewriter, value: ValueId) -> Option<(Product, Vec<ValueId>)> {
     let node = g.producer(value)?;
-    let op = Product::of(&*node.op).filter(|op| op.format == WeightFormat::Plain && !op.is_gated)?;
+    let op = Product::of(&*node.op).filter(|op| op.format == WeightFormat::Plain && op.prologue.is_none())?;
     let fits = matches!(op.form, ProductForm::Conv(_)) && g.rank(value) == 4 && is_nonempty_weight(g, node.inputs[1]);
     fits.then(|| (op, node.inputs.clone()))
 }
@@ -53,5 +53,25 @@ fn absorb_gates(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     let mut orders = either_order(g, node.inputs[0], Binary::Mul);
     let (x, gates) =
         orders.find(|&(x, gates)| g.dims(x) == dims && g.dims(gates) == per_channel && g.dtype(x).is_float())?;
-    g.apply(Product { is_gated: true, ..product }, &[&[x, node.inputs[1], gates], &node.inputs[2..]].concat()).ok()
+    g.apply(
+        Product { prologue: Some(Prologue::Gates), ..product },
+        &[&[x, node.inputs[1], gates], &node.inputs[2..]].concat(),
+    )
+    .ok()
+}
+
+fn absorb_preactivation(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let (product, _) = pointwise(g, node.output()).filter(|_| g.has_one_use(node.inputs[0]))?;
+    let dims = g.dims(node.inputs[0]).to_vec();
+    let by_channel = |value, function| {
+        let fits = |&(x, line): &(ValueId, ValueId)| {
+            g.dims(x) == dims && is_line(g.dims(line), &dims[3]) && g.dims(line).last() == Some(&dims[3])
+        };
+        either_order(g, value, function).find(fits).filter(|_| g.has_one_use(value))
+    };
+    let (scaled, shifts) = by_channel(operand_of(g, node.inputs[0], Unary::Relu)?, Binary::Add)?;
+    let (x, scales) = by_channel(scaled, Binary::Mul)?;
+    let [scales, shifts] = [scales, shifts].map(|line| g.reshape(line, &dims[3..]).ok());
+    let inputs = [&[x, node.inputs[1], scales?, shifts?], &node.inputs[2..]].concat();
+    g.apply(Product { prologue: Some(Prologue::Preactivation), ..product }, &inputs).ok()
 }

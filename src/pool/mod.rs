@@ -24,7 +24,7 @@ use std::sync::Once;
 
 pub use guests::with_guests;
 pub use output::{SharedOutput, for_each_chunk, for_each_rows};
-pub use scratch::{free_scratch, with_scratch};
+pub use scratch::{HeldScratch, free_scratch, with_scratch};
 use sharing::Pool;
 
 use crate::limits::RunContext;

@@ -5,6 +5,8 @@
 //! contend and find their caches warm. A buffer serves only the session that it is charged to.
 
 use std::cell::Cell;
+use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
@@ -41,6 +43,19 @@ impl Space {
         memory::allocate(len, || bytes.try_reserve_exact(len).ok())?;
         bytes.resize(len, 0);
         Ok(Self { bytes, charge })
+    }
+
+    /// The place of `len` bytes that start on a cache line.
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Result<Range<usize>> {
+        let (needed, held) = (len.saturating_add(LINE_BYTES), self.bytes.len());
+        if held < needed {
+            *self = Self::EMPTY;
+            // Some slack spares a decoder, whose needs grow with every token, a new buffer each time.
+            *self = Self::new(needed.max(held + held / 4)).or_else(|_| Self::new(needed))?;
+        }
+        let start = self.bytes.as_ptr().addr().wrapping_neg() % LINE_BYTES;
+        Ok(start..start + len)
     }
 }
 
@@ -80,6 +95,50 @@ pub fn free_scratch(scope: Scope) {
     unused.filter(|space| scope.includes(space.charge.session())).for_each(|mut space| *space = Space::EMPTY);
 }
 
+/// A buffer of the table, if it is free and no other session's, or may be taken from that.
+#[inline]
+fn lock(index: usize, session: SessionId, may_evict: bool) -> Option<MutexGuard<'static, Space>> {
+    let mut space = BUFFERS[index].0.try_lock()?;
+    if !space.bytes.is_empty() && space.charge.session() != session {
+        *space = may_evict.then_some(Space::EMPTY)?;
+    }
+    Some(space)
+}
+
+/// Working memory that a value holds during one kernel's call. The next such value gets it without page faults.
+pub struct HeldScratch {
+    kept: Option<MutexGuard<'static, Space>>,
+    spare: Space,
+    place: Range<usize>,
+}
+
+impl HeldScratch {
+    /// Its `len` bytes hold arbitrary values.
+    pub fn new(len: usize) -> Result<Self> {
+        // From the far end of the table, away from the buffers that threads keep warm.
+        let session = SessionId::current();
+        let (mut kept, mut spare) =
+            ((0..BUFFER_COUNT).rev().find_map(|index| lock(index, session, false)), Space::EMPTY);
+        let place = kept.as_deref_mut().unwrap_or(&mut spare).reserve(len)?;
+        Ok(Self { kept, spare, place })
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.kept.as_deref().unwrap_or(&self.spare).bytes[self.place.clone()]
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.kept.as_deref_mut().unwrap_or(&mut self.spare).bytes[self.place.clone()]
+    }
+}
+
+impl fmt::Debug for HeldScratch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HeldScratch({} bytes)", self.place.len())
+    }
+}
+
 struct Loan {
     kept: Option<MutexGuard<'static, Space>>,
     /// Serves when every buffer of the table is in use.
@@ -91,14 +150,7 @@ impl Loan {
         let session = SessionId::current();
         let kept = LAST_USED.with(|last_used| {
             let last = &last_used.indices[last_used.depth.replace(last_used.depth.get() + 1) % REMEMBERED];
-            let lock = |index: usize, may_evict: bool| {
-                let mut space = BUFFERS[index].0.try_lock()?;
-                if !space.bytes.is_empty() && space.charge.session() != session {
-                    *space = may_evict.then_some(Space::EMPTY)?;
-                }
-                last.set(index);
-                Some(space)
-            };
+            let lock = |index: usize, may_evict: bool| lock(index, session, may_evict).inspect(|_| last.set(index));
             let search = |may_evict| (0..BUFFER_COUNT).find_map(|index| lock(index, may_evict));
             lock(last.get(), false).or_else(|| search(false)).or_else(|| search(true))
         });
@@ -107,16 +159,8 @@ impl Loan {
 
     fn bytes(&mut self, len: usize) -> &mut [u8] {
         let space = self.kept.as_deref_mut().unwrap_or(&mut self.spare);
-        let (needed, held) = (len.saturating_add(LINE_BYTES), space.bytes.len());
-        if held < needed {
-            *space = Space::EMPTY;
-            // Some slack spares a decoder, whose needs grow with every token, a new buffer each time.
-            let grown = Space::new(needed.max(held + held / 4)).or_else(|_| Space::new(needed));
-            *space = grown.unwrap_or_else(|error| memory::abandon_run(error));
-        }
-        let buffer = &mut space.bytes;
-        let start = buffer.as_ptr().addr().wrapping_neg() % LINE_BYTES;
-        &mut buffer[start..start + len]
+        let place = space.reserve(len).unwrap_or_else(|error| memory::abandon_run(error));
+        &mut space.bytes[place]
     }
 }
 

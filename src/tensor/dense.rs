@@ -11,11 +11,14 @@ use super::element::require_numeric;
 use super::mapping;
 use super::{
     Buffer, DType, Element, FileRange, Number, Numbers, Overflow, Purpose, Shape, TensorView, TensorViewMut,
-    element_count, try_collect,
+    element_count, try_with_capacity,
 };
 use crate::error::Result;
 use crate::limits::memory::{self, Charge};
 use crate::{check, error, pool};
+
+/// An element of a tensor of strings. It dereferences to `str`, and holds up to 24 bytes without an allocation.
+pub type Text = compact_str::CompactString;
 
 /// A dense, row-major, immutable array. Clones share their elements.
 #[derive(Clone)]
@@ -37,7 +40,7 @@ enum Storage {
     /// The name of a weight that has yet to arrive.
     Pending(String),
     Strings {
-        strings: Vec<String>,
+        strings: Vec<Text>,
         _charge: Charge,
     },
 }
@@ -56,7 +59,7 @@ impl Tensor {
         if dtype != DType::String {
             return Self::build(dtype, shape, |_| Ok(()));
         }
-        Self::from_string_fn(shape, &mut |_| Ok(String::new()))
+        Self::from_string_fn(shape, |_| Ok(Text::default()))
     }
 
     pub(crate) fn from_buffer(dtype: DType, shape: &[usize], buffer: Buffer) -> Result<Self> {
@@ -102,27 +105,32 @@ impl Tensor {
 
     /// A tensor of row-major strings. Fails unless there are as many as `shape` says.
     pub fn from_strings(shape: &[usize], strings: Vec<String>) -> Result<Self> {
+        Self::from_texts(shape, strings.into_iter().map(Text::from).collect())
+    }
+
+    /// [`Self::from_strings`] for strings in the form that a tensor keeps.
+    pub fn from_texts(shape: &[usize], strings: Vec<Text>) -> Result<Self> {
         let (expected, found) = (element_count(shape)?, strings.len());
         check!(expected == found, MismatchingShape, "shape {shape:?} holds {expected} strings, found {found}")?;
-        let _charge = Charge::new(strings.iter().map(|text| size_of::<String>() + heap_bytes(text)).sum())?;
+        let _charge = Charge::new(strings.iter().map(|text| size_of::<Text>() + heap_bytes(text)).sum())?;
         Ok(Self { dtype: DType::String, shape: shape.into(), storage: Arc::new(Storage::Strings { strings, _charge }) })
     }
 
     /// Computes each string from its flat index, and stops as soon as they take too much memory.
-    pub(crate) fn from_string_fn(shape: &[usize], element: &mut dyn FnMut(usize) -> Result<String>) -> Result<Self> {
+    pub(crate) fn from_string_fn(shape: &[usize], mut element: impl FnMut(usize) -> Result<Text>) -> Result<Self> {
         const BYTES_PER_CHARGE: usize = 1 << 14;
         let (mut so_far, mut uncharged) = (Charge::NONE, 0);
-        let counted = |index| {
+        let mut strings = try_with_capacity(element_count(shape)?)?;
+        for index in 0..element_count(shape)? {
             let text = element(index)?;
             uncharged += heap_bytes(&text);
             if uncharged >= BYTES_PER_CHARGE {
                 so_far.add(std::mem::take(&mut uncharged))?;
             }
-            Ok(text)
-        };
-        let strings = try_collect((0..element_count(shape)?).map(counted))?;
+            strings.push(text);
+        }
         drop(so_far);
-        Self::from_strings(shape, strings)
+        Self::from_texts(shape, strings)
     }
 
     /// Computes each element from its flat index. Floats round to nearest and integers wrap.
@@ -164,10 +172,13 @@ impl Tensor {
         locate: &mut dyn FnMut(usize) -> Result<(usize, usize)>,
     ) -> Result<Self> {
         if dtype == DType::String {
-            return Self::from_string_fn(shape, &mut |index| {
+            return Self::from_string_fn(shape, |index| {
                 let (source, at) = locate(index)?;
                 let text = &sources[source].strings()?[at];
-                memory::check_room(text.len(), 1).map(|()| text.clone())
+                if text.is_heap_allocated() {
+                    memory::check_room(text.len(), 1)?;
+                }
+                Ok(text.clone())
             });
         }
         let sources: Vec<&[u8]> = sources.iter().map(|source| source.bytes()).collect();
@@ -238,7 +249,8 @@ impl Tensor {
     }
 
     /// The elements in row-major order, or an error if they are not strings.
-    pub fn strings(&self) -> Result<&[String]> {
+    #[inline]
+    pub fn strings(&self) -> Result<&[Text]> {
         match &*self.storage {
             Storage::Strings { strings, .. } => Ok(strings),
             _ => Err(error!(MismatchingDataType, "expected strings, found {}", self.dtype)),
@@ -334,8 +346,8 @@ impl Tensor {
 }
 
 /// With the allocator's header and rounding.
-fn heap_bytes(text: &str) -> usize {
-    if text.is_empty() { 0 } else { text.len() + 32 }
+fn heap_bytes(text: &Text) -> usize {
+    if text.is_heap_allocated() { text.len() + 32 } else { 0 }
 }
 
 /// Bit for bit, so a NaN equals itself.

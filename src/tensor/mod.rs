@@ -28,7 +28,7 @@ mod view;
 mod weight_storage;
 
 pub use buffer::Buffer;
-pub use dense::Tensor;
+pub use dense::{Tensor, Text};
 pub use dim::Dim;
 pub use dtype::DType;
 pub(crate) use element::Numbers;
@@ -46,7 +46,7 @@ pub(crate) use symbol::Bindings;
 pub use symbol::Symbol;
 pub use value::{Dims, TensorType, Type, Value};
 pub use view::{TensorView, TensorViewMut};
-pub(crate) use weight_storage::WeightStorage;
+pub(crate) use weight_storage::{Tenure, WeightStorage};
 
 use crate::error;
 use crate::error::Result;
@@ -77,16 +77,24 @@ pub fn strides(shape: &[usize]) -> Shape {
 
 /// Collects as many items as a tensor has elements, which may be more than there is memory for.
 pub(crate) fn try_collect<T>(items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
-    let mut all = Vec::new();
-    let refused = |_| error!(NoSystemMemory, "cannot allocate a list of that many elements");
-    memory::check_room(items.size_hint().0, size_of::<T>())?;
-    all.try_reserve(items.size_hint().0).map_err(refused)?;
+    let mut all = try_with_capacity(items.size_hint().0)?;
     for item in items {
         if all.len() == all.capacity() {
             memory::check_room(all.len() * 2, size_of::<T>())?;
-            all.try_reserve(1).map_err(refused)?;
+            all.try_reserve(1).map_err(|_| refused_list())?;
         }
         all.push(item?);
     }
     Ok(all)
+}
+
+/// An empty list with room for `count` items, if memory allows.
+pub(crate) fn try_with_capacity<T>(count: usize) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    memory::check_room(count, size_of::<T>())?;
+    list.try_reserve(count).map_err(|_| refused_list()).map(|()| list)
+}
+
+fn refused_list() -> crate::error::Error {
+    error!(NoSystemMemory, "cannot allocate a list of that many elements")
 }

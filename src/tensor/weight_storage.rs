@@ -17,6 +17,7 @@ use super::{Buffer, Purpose};
 use crate::error::Result;
 use crate::limits::memory::Charge;
 use crate::os::{self, HUGE_PAGE};
+use crate::pool::HeldScratch;
 use crate::simd::CACHE_LINE;
 
 /// Address space only: pages take memory once they are written.
@@ -55,22 +56,48 @@ fn pages(start: usize, len: usize) -> Range<usize> {
     start / HUGE_PAGE..(start + len * size_of::<f32>()).div_ceil(HUGE_PAGE)
 }
 
-/// Zeroed values that start on a cache line.
+/// How long packed weights live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tenure {
+    /// They serve many runs.
+    Lasting,
+    /// Other forms are made from them, after which they may be dropped.
+    Interim,
+    /// They are dropped before their kernel returns.
+    OneCall,
+}
+
+/// Values that start on a cache line.
 #[derive(Debug)]
 pub struct WeightStorage(Memory);
 
 #[derive(Debug)]
 enum Memory {
     Own(Buffer),
+    Scratch(HeldScratch),
     Shared { region: Arc<Region>, start: usize, len: usize, _charge: Charge },
 }
 
 impl WeightStorage {
-    /// For weights that are dropped after one run.
-    pub fn transient(len: usize) -> Result<Self> {
-        Buffer::of::<f32>(len).map(|buffer| Self(Memory::Own(buffer)))
+    pub fn zeroed(tenure: Tenure, len: usize) -> Result<Self> {
+        let mut storage = Self::to_overwrite(tenure, len)?;
+        // The other kinds are fresh from the system.
+        if tenure == Tenure::OneCall {
+            storage.values_mut().fill(0.0);
+        }
+        Ok(storage)
     }
 
+    /// The values are arbitrary.
+    pub fn to_overwrite(tenure: Tenure, len: usize) -> Result<Self> {
+        match tenure {
+            Tenure::Lasting => Self::lasting(len),
+            Tenure::Interim => Buffer::of::<f32>(len).map(Memory::Own).map(Self),
+            Tenure::OneCall => HeldScratch::new(len.saturating_mul(size_of::<f32>())).map(Memory::Scratch).map(Self),
+        }
+    }
+
+    /// Zeroed values for many runs.
     pub fn lasting(len: usize) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<f32>());
         if !(SHARED_FROM..REGION_LEN / 8).contains(&bytes) {
@@ -82,7 +109,7 @@ impl WeightStorage {
             _ => match Region::new() {
                 Some(region) => (Arc::new(region), HUGE_PAGE - SMALL_PAGED_LEN),
                 // Under a limit on address space, the weights may still fit by themselves.
-                None => return Self::transient(len),
+                None => return Self::zeroed(Tenure::Interim, len),
             },
         };
         let _charge = Charge::new(bytes)?;
@@ -101,6 +128,7 @@ impl WeightStorage {
     pub fn values(&self) -> &[f32] {
         match &self.0 {
             Memory::Own(buffer) => buffer.as_slice(),
+            Memory::Scratch(scratch) => bytemuck::cast_slice(scratch.bytes()),
             // SAFETY: this part of the region is mapped, aligned and ours alone.
             Memory::Shared { region, start, len, .. } => unsafe {
                 std::slice::from_raw_parts(region.address(*start), *len)
@@ -111,6 +139,7 @@ impl WeightStorage {
     pub fn values_mut(&mut self) -> &mut [f32] {
         match &mut self.0 {
             Memory::Own(buffer) => buffer.as_mut_slice(),
+            Memory::Scratch(scratch) => bytemuck::cast_slice_mut(scratch.bytes_mut()),
             // SAFETY: as in `values`.
             Memory::Shared { region, start, len, .. } => unsafe {
                 std::slice::from_raw_parts_mut(region.address(*start), *len)

@@ -204,7 +204,7 @@ const NODES: &[fn(&mut Sketch) -> Result<ValueId>] = &[
     },
     |s| {
         let operands = [floats(s, 4), filters(s, SIDE), operand(s, DType::F32, &[SIDE, 1, 1, SIDE]), floats(s, 4)];
-        s.b.apply(Product { is_gated: true, ..pointwise(1, &[FusedStep::Add]) }, &operands)
+        s.b.apply(Product { prologue: Some(Prologue::Gates), ..pointwise(1, &[FusedStep::Add]) }, &operands)
     },
     |s| {
         let operands = [floats(s, 4), filters(s, 1), filters(s, SIDE), floats(s, 4)];

@@ -285,6 +285,23 @@ fn gates_join_the_pointwise_convolution_after_them() {
 }
 
 #[test]
+fn a_batch_norm_and_its_relu_join_the_pointwise_convolution_after_them() {
+    let block = |shows_activation: bool| {
+        steps(|s| {
+            let x = image(s);
+            let [scales, shifts, weights] = [[1, 4, 1, 1], [1, 4, 1, 1], [6, 4, 1, 1]].map(|shape| s.weights(&shape));
+            let x = s.conv(x, weights, Window::plain(&[1, 1]), 1).and_then(|x| s.b.narrow(x, 1, 1, 4))?;
+            let shifted = s.b.mul(x, scales).and_then(|scaled| s.b.add(scaled, shifts))?;
+            let active = s.b.unary(Unary::Relu, shifted)?;
+            let result = s.conv(active, weights, Window::plain(&[1, 1]), 1)?;
+            Ok(if shows_activation { vec![result, active] } else { vec![result] })
+        })
+    };
+    assert!(block(false).contains("PreactivatedConv") && !block(false).contains("Relu"));
+    assert!(!block(true).contains("PreactivatedConv"));
+}
+
+#[test]
 fn the_residuals_of_products_keep_their_layout_after_a_convolution() {
     let block = |s: &mut Sketch| {
         let x = image(s);

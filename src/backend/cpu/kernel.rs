@@ -60,7 +60,7 @@ impl<'a> Call<'a, '_> {
     /// The first output as a matrix: its size along the last axis, and all else as rows.
     #[inline]
     pub fn output_size(&self) -> [usize; 2] {
-        self.outputs[0].shape().split_last().map_or([1, 1], |(&columns, rows)| [rows.iter().product(), columns])
+        as_matrix(self.outputs[0].shape())
     }
 
     /// The first output as so many rows and columns.
@@ -70,6 +70,16 @@ impl<'a> Call<'a, '_> {
             Some(view) => view.into_destination(size, outcome),
             None => Destination::new(self.outputs[0].bytes_mut(), size, size[1], &[], outcome),
         }
+    }
+}
+
+/// All axes but the last as rows, and the last as columns.
+#[inline(always)]
+pub fn as_matrix(shape: &[usize]) -> [usize; 2] {
+    match *shape {
+        [] => [1, 1],
+        [rows, columns] => [rows, columns],
+        [ref rows @ .., columns] => [rows.iter().product(), columns],
     }
 }
 

@@ -95,7 +95,7 @@ pub use optional::MakeOptional;
 pub use packing::{PackCodes, Packing, UnpackCodes};
 pub use placeholder::Placeholder;
 pub use pool::{Pool, PoolKind};
-pub use product::{Product, ProductForm, WeightFormat};
+pub use product::{Product, ProductForm, Prologue, WeightFormat};
 pub use projection::{Projection, TiedRows};
 pub use quantize::{Dequantize, Granularity, Quantize, QuantizeByRange, SubtractZeroPoint};
 pub use quantized_recurrence::QuantizedRecurrence;

@@ -4,7 +4,10 @@
 
 use std::fmt;
 
-use super::{CodeBlocks, Conv, ConvTranspose, Epilogue, FusedStep, MatMul, SubtractZeroPoint, Window};
+use super::{
+    Binary, Chain, CodeBlocks, Conv, ConvTranspose, Epilogue, Function, FusedStep, MatMul, Step, SubtractZeroPoint,
+    Unary, Window,
+};
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, Placement, Rows, ValueId};
 use crate::tensor::{DType, Dim, Number, Type, Value};
@@ -33,13 +36,41 @@ pub enum WeightFormat {
     Blocks(CodeBlocks),
 }
 
-/// Inputs: the data, the weights, those of their format, the gates if there are any, and those of the epilogue.
+/// What a pointwise convolution does to each pixel's channels before it multiplies them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prologue {
+    /// Multiplies by gates `[N, 1, 1, C]`, as in squeeze-and-excite.
+    Gates,
+    /// A batch norm's scales `[C]` and shifts `[C]`, and then a Relu.
+    Preactivation,
+}
+
+impl Prologue {
+    fn input_count(self) -> usize {
+        if self == Self::Gates { 1 } else { 2 }
+    }
+
+    fn build(self, b: &mut Builder, x: ValueId, inputs: &[ValueId]) -> Result<ValueId> {
+        if self == Self::Gates {
+            return b.mul(x, inputs[0]);
+        }
+        // A chain, since no pass that would make one follows.
+        let step = |function, operands: &[usize]| Step { function, operands: operands.to_vec(), dtype: b.dtype(x) };
+        let steps = vec![
+            step(Function::Binary(Binary::Mul), &[0, 1]),
+            step(Function::Binary(Binary::Add), &[3, 2]),
+            step(Function::Unary(Unary::Relu), &[4]),
+        ];
+        b.apply(Chain { steps }, &[x, inputs[0], inputs[1]])
+    }
+}
+
+/// Inputs: the data, the weights, and then those of their format, of the prologue and of the epilogue.
 #[derive(Clone, PartialEq)]
 pub struct Product {
     pub form: ProductForm,
     pub format: WeightFormat,
-    /// Whether an image's channels are first multiplied by gates `[N, 1, 1, C]`, as in squeeze-and-excite.
-    pub is_gated: bool,
+    pub prologue: Option<Prologue>,
     pub epilogue: Epilogue,
 }
 
@@ -93,11 +124,11 @@ impl Product {
     }
 
     pub fn new(form: ProductForm, format: WeightFormat, epilogue: Epilogue) -> Self {
-        Self { form, format, is_gated: false, epilogue }
+        Self { form, format, prologue: None, epilogue }
     }
 
-    /// The position of the gates, if there are any.
-    pub fn gates_input(&self) -> usize {
+    /// The position of the prologue's first input.
+    pub fn prologue_input(&self) -> usize {
         match self.format {
             WeightFormat::Plain | WeightFormat::Rounded | WeightFormat::Half => 2,
             WeightFormat::Blocks(_) => 4,
@@ -106,7 +137,7 @@ impl Product {
     }
 
     pub fn first_step_input(&self) -> usize {
-        self.gates_input() + usize::from(self.is_gated)
+        self.prologue_input() + self.prologue.map_or(0, Prologue::input_count)
     }
 
     pub fn input_count(&self) -> usize {
@@ -119,7 +150,8 @@ impl Product {
         let shift = weights - Self::WEIGHTS;
         let steps = self.epilogue.with_inputs(shift + self.first_step_input());
         let addends = steps.filter(|(step, _)| *step == FusedStep::Add).filter_map(|(_, input)| input);
-        [0].into_iter().chain(self.is_gated.then(|| shift + self.gates_input())).chain(addends)
+        let gates = (self.prologue == Some(Prologue::Gates)).then(|| shift + self.prologue_input());
+        [0].into_iter().chain(gates).chain(addends)
     }
 
     fn plain_sums(&self, b: &mut Builder, operands: &[ValueId]) -> Result<ValueId> {
@@ -149,7 +181,8 @@ impl fmt::Debug for Product {
 impl Operator for Product {
     fn name(&self) -> String {
         let prefix = match self.format {
-            WeightFormat::Plain if self.is_gated => "Gated",
+            _ if self.prologue == Some(Prologue::Gates) => "Gated",
+            _ if self.prologue == Some(Prologue::Preactivation) => "Preactivated",
             WeightFormat::Plain => "",
             WeightFormat::Rounded => "Rounded",
             WeightFormat::Int8 => "Integer",
@@ -174,15 +207,15 @@ impl Operator for Product {
         Placement::Composite
     }
 
-    /// The gates and the format come off first, so that a backend without them keeps the epilogue fused.
+    /// The prologue and the format come off first, so that a backend without them keeps the epilogue fused.
     fn decompose(&self, b: &mut Builder, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
         let ([mut x, mut weights], step_inputs) = ([inputs[0], inputs[1]], &inputs[self.first_step_input()..]);
         let channel_axis = self.form.channel_axis(b.rank(weights)).unwrap_or(0);
-        if self.is_gated {
-            x = b.mul(x, inputs[self.gates_input()])?;
+        if let Some(prologue) = self.prologue {
+            x = prologue.build(b, x, &inputs[self.prologue_input()..])?;
         }
         let sums = match self.format {
-            WeightFormat::Plain if !self.is_gated => self.plain_sums(b, &[x, weights])?,
+            WeightFormat::Plain if self.prologue.is_none() => self.plain_sums(b, &[x, weights])?,
             WeightFormat::Int8 => {
                 let later_axes = Vec::from_iter(1..b.rank(weights) - channel_axis);
                 let zero_points = b.unsqueeze(inputs[Self::WEIGHT_ZERO_POINTS], &later_axes)?;

@@ -194,7 +194,7 @@ pub(super) fn join_tensors(parts: &[Tensor], axis: usize) -> Result<Tensor> {
     if first.dtype() == DType::String {
         let mut strings =
             runs.flat_map(|(part, row, len)| part.strings().map(|all| &all[row * len..][..len])).flatten();
-        return Tensor::from_string_fn(&shape, &mut |_| Ok(strings.next().cloned().unwrap_or_default()));
+        return Tensor::from_string_fn(&shape, |_| Ok(strings.next().cloned().unwrap_or_default()));
     }
     Tensor::build(first.dtype(), &shape, |mut view| {
         let mut rest = view.bytes_mut();

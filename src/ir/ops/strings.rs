@@ -8,13 +8,14 @@ use serde::{Deserialize, Serialize};
 use super::table::Table;
 use crate::error;
 use crate::error::Result;
-use crate::ir::{Evaluation, Inference, Operator, ravel, unravel};
+use crate::ir::evaluation::advance;
+use crate::ir::{Evaluation, Inference, Operator, ravel};
 use crate::limits::memory;
 use crate::tensor::{DType, Dim, Number, Shape, Symbol, Tensor, Type, Value};
 
 /// Makes a single output of strings, element by element from its flat index.
 fn compute_strings(shape: &[usize], mut element: impl FnMut(usize) -> String) -> Result<Tensor> {
-    Tensor::from_string_fn(shape, &mut |index| Ok(element(index)))
+    Tensor::from_string_fn(shape, |index| Ok(element(index).into()))
 }
 
 /// A regular expression, which compiled files store as its text.
@@ -81,10 +82,11 @@ impl Operator for StringConcat {
     fn evaluate(&self, cx: &mut Evaluation<'_>) -> Result<Vec<Value>> {
         let (a, b, shape) = (cx.tensor(0)?, cx.tensor(1)?, cx.output_shape(0)?);
         let (heads, tails) = (a.strings()?, b.strings()?);
-        let joined = Tensor::from_string_fn(&shape, &mut |index| {
-            let position = unravel(index, &shape);
-            let parts = [heads[ravel(&position, a.shape())].as_str(), &tails[ravel(&position, b.shape())]];
-            memory::check_room(parts[0].len() + parts[1].len(), 1).map(|()| parts.concat())
+        let mut position = Shape::from_elem(0, shape.len());
+        let joined = Tensor::from_string_fn(&shape, |_| {
+            let (head, tail) = (&heads[ravel(&position, a.shape())], &tails[ravel(&position, b.shape())]);
+            advance(&mut position, &shape);
+            memory::check_room(head.len() + tail.len(), 1).map(|()| head.clone() + tail)
         })?;
         Ok(vec![joined.into()])
     }

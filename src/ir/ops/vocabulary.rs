@@ -9,11 +9,11 @@ use super::table::Table;
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, ValueId};
-use crate::tensor::{DType, Number, Tensor, Type, Value};
+use crate::tensor::{DType, Number, Tensor, Text, Type, Value};
 
 #[derive(Serialize, Deserialize)]
 enum Keys {
-    Words(QuickMap<String, usize>),
+    Words(QuickMap<Text, usize>),
     Numbers(QuickMap<i128, usize>),
 }
 

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::kernels::Order;
 use crate::kernels::gemm::{self, Usage};
 use crate::kernels::window::WindowAxis;
-use crate::machine::{Algorithms, Cycles, Machine, OutputSize};
+use crate::machine::{self, Algorithms, Cycles, Machine, OutputSize};
 use crate::tensor::Tensor;
 
 /// What starting a product costs.
@@ -60,6 +60,43 @@ impl FloatAlgorithms {
         check!(is_met, InvalidOption, "no Winograd algorithm fits this convolution")?;
         let (weights, plain, reliance) = (Some(weights.clone()), OnceCell::new(), OnceCell::new());
         Ok(Self { machine: Machine::current(), filters, pin, order, tilings, weights, plain, reliance })
+    }
+
+    /// Packs weights that are used in one call, for the algorithm that is fastest together with its packing.
+    pub fn for_one_call(filters: Filters, bytes: &[u8], size: OutputSize, order: Order) -> Result<Convolution> {
+        /// With less work than this, choosing would cost much of what it could gain.
+        const LEAST_CYCLES: Cycles = 300e3;
+        let (weights, pixels) = (bytes.len() / size_of::<f32>(), size.into_iter().fold(1, usize::saturating_mul));
+        let direct = |plain| Convolution(filters, PackedFilters::Direct(plain));
+        if order == Order::Fixed || machine::multiplying(weights.saturating_mul(pixels)) < LEAST_CYCLES {
+            return Direct::new(&filters, bytes, Usage::once(order)).map(direct);
+        }
+        let (machine, tilings) = (Machine::current(), Tiling::all(&filters));
+        let (plain, reliance) = (OnceCell::new(), OnceCell::new());
+        let own = Self { machine, filters, pin: None, order, tilings, weights: None, plain, reliance };
+        let with_packing =
+            |(cost, choice): (Cycles, Choice)| (cost + weights as f32 * own.packing_cost(choice), choice);
+        let best = own.costs(size).into_iter().map(with_packing).min_by(|a, b| a.0.total_cmp(&b.0));
+        if let Some((_, choice)) = best.filter(|best| best.1 != Choice::Direct) {
+            own.plain.get_or_try_init(|| Direct::new(&filters, bytes, Usage::once(Order::Fixed)).map(Arc::new))?;
+            if let Some(packed) = own.pack(choice, None)? {
+                return Ok(packed);
+            }
+        }
+        Direct::new(&filters, bytes, Usage::once(order)).map(direct)
+    }
+
+    /// The time for each weight that a choice takes beyond the plain packing.
+    fn packing_cost(&self, choice: Choice) -> Cycles {
+        let Machine { threads, level, .. } = self.machine;
+        let per_vector = |cycles: Cycles| cycles / (level.lanes() * threads) as f32;
+        match choice {
+            Choice::Direct => 0.0,
+            Choice::Narrow => 4.0,
+            Choice::Tapwise => f32::INFINITY,
+            // The guard's survey, and then the filters at each point.
+            Choice::Winograd(index) => per_vector(30.0 + 20.0 * self.tilings[index].growth(&self.filters)),
+        }
     }
 
     fn plain(&self) -> Result<&Arc<Direct>> {

@@ -9,8 +9,9 @@ use super::windows::{SomeWindows, Windows};
 use crate::error::Result;
 use crate::kernels::Order;
 use crate::kernels::gemm::{self, Extent, PackedMatrices, Unpacked, Usage};
-use crate::kernels::product::{Destination, Matrix};
+use crate::kernels::product::Destination;
 use crate::kernels::window::WindowAxis;
+use crate::tensor::Tenure;
 use crate::{pool, simd};
 
 /// The tiles of pixels that go through every group in turn, so that their channels are fetched once.
@@ -26,7 +27,7 @@ pub(super) struct Direct {
 
 impl Direct {
     /// For panels that hold the weights as they are, which the methods that read weights need.
-    pub const PLAIN: Usage = Usage::once(Order::Fixed);
+    pub const PLAIN: Usage = Usage { tenure: Tenure::Interim, ..Usage::once(Order::Fixed) };
 
     pub fn new(filters: &Filters, weights: &[u8], usage: Usage) -> Result<Self> {
         let (channels, columns) = (filters.inputs / filters.groups, filters.outputs / filters.groups);
@@ -41,6 +42,11 @@ impl Direct {
         let (depth, columns) = (filters.inputs / filters.groups * filters.taps(), filters.outputs / filters.groups);
         let packing = Extent { matrices: filters.groups, depth, columns, usage };
         Ok(Self { filters: *filters, weights: PackedMatrices::filled_by(packing, fill)? })
+    }
+
+    /// That of the forms which are made from these plain weights.
+    pub fn derived_tenure(&self) -> Tenure {
+        if self.weights.tenure() == Tenure::OneCall { Tenure::OneCall } else { Tenure::Lasting }
     }
 
     pub fn repacked(&self, usage: Usage) -> Result<Self> {
@@ -69,17 +75,10 @@ impl Direct {
 
     pub fn run(&self, axes: &[WindowAxis; 3], input: &[f32], mut out: Destination<'_>) {
         let (Filters { inputs, groups, .. }, [rows, _], columns) = (self.filters, out.size(), self.weights.columns());
-        let is_pointwise =
-            axes.iter().all(|along| along.kernel == 1 && along.input == along.output && along.stride == 1);
         let (level, axes) = (simd::level(), *axes);
         let run_group = |group: usize, pixels: Range<usize>, out: Destination<'_>| {
             let (weights, taken) = (self.weights.panels(group), group * inputs / groups..(group + 1) * inputs / groups);
-            if is_pointwise {
-                gemm::multiply(Matrix::new(input, rows, inputs, inputs).part(pixels, taken), weights, out);
-            } else {
-                let windows = Windows { level, axes, input, channels: inputs, taken, first_pixel: pixels.start };
-                gemm::multiply_gathered(&windows, weights, out);
-            }
+            Windows { level, axes, input, channels: inputs, taken, first_pixel: pixels.start }.multiply(weights, out);
         };
         // A wide group is better split among threads by itself, since each then reads only part of its weights.
         if groups == 1 || columns > 2 * rows.min(64) {

@@ -6,8 +6,8 @@
 
 mod choice;
 mod direct;
-mod gated;
 mod narrow;
+mod prologue;
 mod tapwise;
 #[cfg(test)]
 mod tests;
@@ -16,11 +16,9 @@ mod windows;
 mod winograd;
 
 pub use choice::{FloatAlgorithms, Pin};
-pub use gated::GatedPixels;
+pub use prologue::{ChangedPixels, PixelChange};
 pub use transposed::TransposedConvolution;
 
-use super::Order;
-use super::gemm::Usage;
 use super::product::Destination;
 use super::window::WindowAxis;
 use crate::error::Result;
@@ -66,11 +64,6 @@ enum PackedFilters {
 }
 
 impl Convolution {
-    /// For weights that are used once, where the quickest packing wins.
-    pub fn for_one_run(filters: &Filters, weights: &[u8], order: Order) -> Result<Self> {
-        Ok(Self(*filters, PackedFilters::Direct(Direct::new(filters, weights, Usage::once(order))?)))
-    }
-
     /// Fills `out`, whose rows give the batch size. It fails only for lack of memory.
     pub fn run(&self, axes: &[WindowAxis; 3], input: &[f32], out: Destination<'_>) -> Result<()> {
         let (Self(filters, algorithm), [rows, columns]) = (self, out.float_size());

@@ -2,6 +2,8 @@
 
 use super::winograd::{Guard, Reliance, Tiling, Variant};
 use super::*;
+use crate::kernels::Order;
+use crate::kernels::gemm::Usage;
 use std::sync::Arc;
 
 use crate::kernels::hard_data::{self, Input, KNOWN_TRAPS, Terms, Weights};

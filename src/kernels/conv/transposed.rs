@@ -14,7 +14,7 @@ use super::Filters;
 use super::windows::Windows;
 use crate::error::Result;
 use crate::kernels::depthwise::Depthwise;
-use crate::kernels::gemm::{self, Extent, PackedMatrices, Usage};
+use crate::kernels::gemm::{Extent, PackedMatrices, Usage};
 use crate::kernels::product::{Destination, Matrix};
 use crate::kernels::walk::pieces;
 use crate::kernels::window::WindowAxis;
@@ -199,7 +199,7 @@ impl PhaseRun<'_> {
                         let windows =
                             Windows { level, axes, input, channels: inputs, taken, first_pixel: pixels.start };
                         let own = block.part(0..pixels.len(), group * columns..(group + 1) * columns);
-                        gemm::multiply_gathered(&windows, weights.panels(group), own);
+                        windows.multiply(weights.panels(group), own);
                     }
                 }
             }

@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use crate::kernels::gemm::GatherRows;
+use crate::kernels::gemm::{self, GatherRows, Panels};
+use crate::kernels::product::{Destination, Matrix};
 use crate::kernels::window::WindowAxis;
 use crate::simd::{self, Isa, Level};
 
@@ -18,6 +19,24 @@ pub(super) struct Windows<'a> {
     pub taken: Range<usize>,
     /// The output pixel, counted over the whole batch, that is row zero.
     pub first_pixel: usize,
+}
+
+impl Windows<'_> {
+    /// Fills `out`, which has a row for each window. Windows of one pixel are read where they lie.
+    pub fn multiply(&self, weights: Panels<'_>, out: Destination<'_>) {
+        let is_pointwise = |along: &WindowAxis| {
+            [along.kernel, along.stride] == [1; 2] && along.input == along.output && along.pad_before == 0
+        };
+        if self.channels == 0 || !self.axes.iter().all(is_pointwise) {
+            return gemm::multiply_gathered(self, weights, out);
+        }
+        let pixels = Matrix::new(self.input, self.input.len() / self.channels, self.channels, self.channels);
+        gemm::multiply(
+            pixels.part(self.first_pixel..self.first_pixel + out.size()[0], self.taken.clone()),
+            weights,
+            out,
+        );
+    }
 }
 
 impl GatherRows for Windows<'_> {

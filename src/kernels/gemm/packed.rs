@@ -12,7 +12,7 @@ use crate::kernels::product::{FloatType, Microkernel, Workload};
 use crate::machine::{self, Cycles};
 use crate::pool;
 use crate::simd::{self, Level};
-use crate::tensor::WeightStorage;
+use crate::tensor::{Tenure, WeightStorage};
 
 /// Writes all of one panel, given the index of its matrix and its columns.
 pub type FillPanel<'a> = &'a (dyn Fn(usize, Range<usize>, &mut [f32]) + Sync);
@@ -20,8 +20,8 @@ pub type FillPanel<'a> = &'a (dyn Fn(usize, Range<usize>, &mut [f32]) + Sync);
 /// How weights will be used.
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
-    /// Whether they serve enough runs to repay the time that preparing them takes.
-    pub is_frequent: bool,
+    /// Only lasting weights repay the time that scaling them for paired steps takes.
+    pub tenure: Tenure,
     /// The rows of a typical left side, if known. It only steers speed.
     pub rows: Option<usize>,
     pub order: Order,
@@ -32,11 +32,11 @@ pub struct Usage {
 
 impl Usage {
     pub const fn once(order: Order) -> Self {
-        Self { is_frequent: false, rows: None, order, is_guarded: false }
+        Self { tenure: Tenure::OneCall, rows: None, order, is_guarded: false }
     }
 
     pub fn often(rows: Option<usize>, order: Order) -> Self {
-        Self { is_frequent: true, rows, order, is_guarded: false }
+        Self { tenure: Tenure::Lasting, rows, order, is_guarded: false }
     }
 }
 
@@ -93,7 +93,9 @@ impl PackedMatrices {
         let kernel = Microkernel::fastest(size_of::<f32>());
         let block_depth = block_depth(kernel, depth);
         let is_free = usage.order == Order::Fastest;
-        let pairs = is_free && usage.is_frequent && paired::speedup(level, kernel, usage.rows, depth, columns) > 1.0;
+        let pairs = is_free
+            && usage.tenure == Tenure::Lasting
+            && paired::speedup(level, kernel, usage.rows, depth, columns) > 1.0;
         let sizes = PairedSizes { depth, columns, block_depth, panel_columns: kernel.columns() };
         let scales_len = if pairs { sizes.scales_len() } else { 0 };
         let (layout, matrix_len) = if is_free && dots::is_faster(level, depth, columns) {
@@ -105,8 +107,8 @@ impl PackedMatrices {
                 depth.saturating_mul(columns.next_multiple_of(kernel.lanes)).saturating_add(scales_len),
             )
         };
-        let allocate = if usage.is_frequent { WeightStorage::lasting } else { WeightStorage::transient };
-        let mut storage = allocate(matrix_len.saturating_mul(matrices))?;
+        let allocate = if layout == PanelLayout::Packed { WeightStorage::to_overwrite } else { WeightStorage::zeroed };
+        let mut storage = allocate(usage.tenure, matrix_len.saturating_mul(matrices))?;
         let paired: Vec<AtomicBool> = (0..if pairs { matrices } else { 0 }).map(|_| false.into()).collect();
 
         let panel_len = depth.saturating_mul(kernel.columns());
@@ -195,7 +197,7 @@ impl PackedMatrices {
         });
         let mut paired = Vec::new();
         if pairs {
-            let mut wide = WeightStorage::transient(len)?;
+            let mut wide = WeightStorage::zeroed(Tenure::Interim, len)?;
             pool::for_each_chunk(wide.values_mut(), panel_len, fill_panel);
             paired.push(paired::balance(level, sizes, usage.is_guarded, wide.values_mut(), scales));
         }
@@ -244,6 +246,10 @@ impl PackedMatrices {
     /// The product of so many rows with one matrix.
     pub fn workload(&self, rows: usize) -> Workload {
         Workload::of(self.kernel, rows, self.depth, self.columns)
+    }
+
+    pub fn tenure(&self) -> Tenure {
+        self.usage.tenure
     }
 
     pub fn depth(&self) -> usize {

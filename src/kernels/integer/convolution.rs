@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::kernels::product::{Destination, LeftType, Microkernel};
 use crate::kernels::window::WindowAxis;
 use crate::machine::{self, Algorithms, Cycles, OutputSize};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, Tenure};
 use crate::{pool, simd};
 
 /// Lines of the image that are shorter make poor tiles by themselves, so their padding is multiplied like the rest.
@@ -74,7 +74,7 @@ impl Algorithms for IntegerAlgorithms {
 
     fn pack(&self, is_winograd: bool, _: Option<OutputSize>) -> Result<Option<IntegerConvolution>> {
         if !is_winograd {
-            return IntegerConvolution::new(Microkernel::fastest(1), &self.filters(), true).map(Some);
+            return IntegerConvolution::new(Microkernel::fastest(1), &self.filters(), Tenure::Lasting).map(Some);
         }
         let winograd = IntegerWinograd::new(Microkernel::fastest(2), &self.filters())?;
         Ok(winograd.map(|winograd| IntegerConvolution(PackedCodes::Winograd(winograd.into()))))
@@ -95,11 +95,11 @@ enum PackedCodes {
 }
 
 impl IntegerConvolution {
-    /// A direct algorithm. `kernel` is one for bytes. Weights that serve many runs are `is_lasting`.
-    pub fn new(kernel: &'static Microkernel, filters: &IntegerFilters<'_>, is_lasting: bool) -> Result<Self> {
+    /// A direct algorithm. `kernel` is one for bytes.
+    pub fn new(kernel: &'static Microkernel, filters: &IntegerFilters<'_>, tenure: Tenure) -> Result<Self> {
         Ok(Self(match IntegerDepthwise::new(filters) {
             Some(depthwise) => PackedCodes::Depthwise(depthwise),
-            None => PackedCodes::Tiled(Tiled::new(kernel, filters, is_lasting)?.into()),
+            None => PackedCodes::Tiled(Tiled::new(kernel, filters, tenure)?.into()),
         }))
     }
 
@@ -138,7 +138,7 @@ struct Tiled {
 }
 
 impl Tiled {
-    fn new(kernel: &'static Microkernel, filters: &IntegerFilters<'_>, is_lasting: bool) -> Result<Self> {
+    fn new(kernel: &'static Microkernel, filters: &IntegerFilters<'_>, tenure: Tenure) -> Result<Self> {
         let &IntegerFilters { bytes, strides, depth, groups, .. } = filters;
         let (taps, outputs) = (filters.taps(), filters.zero_points.len());
         // Microkernels take signed weights.
@@ -154,7 +154,7 @@ impl Tiled {
             run_len: taps_per_run * joined * depth,
         };
         let zero_points: Vec<i32> = filters.zero_points.iter().map(|&byte| signed(byte).into()).collect();
-        let (panels, weight_sums) = IntegerPanels::new(kernel, extents, is_lasting, &|output, column, pitch| {
+        let (panels, weight_sums) = IntegerPanels::new(kernel, extents, tenure, &|output, column, pitch| {
             let (zero_point, own) = (signed(filters.zero_points[output]), output / group_outputs % joined * depth);
             for (run, values) in column.chunks_exact_mut(pitch).enumerate() {
                 for (tap, values) in values[..extents.run_len].chunks_exact_mut(joined * depth).enumerate() {
@@ -174,7 +174,7 @@ impl Tiled {
             sum.wrapping_sub(count.wrapping_mul(zero_point.into()))
         })?;
         let ones = || {
-            IntegerPanels::new(kernel, Extents { groups: 1, columns: 1, ..extents }, false, &|_, column, pitch| {
+            IntegerPanels::new(kernel, Extents { groups: 1, columns: 1, ..extents }, tenure, &|_, column, pitch| {
                 column.chunks_exact_mut(pitch).for_each(|run| run[..extents.run_len].fill(1));
             })
         };

@@ -5,6 +5,7 @@ use crate::error::Result;
 use crate::kernels::product::{Destination, Microkernel, OutType, PostOp};
 use crate::kernels::window::WindowAxis;
 use crate::pool;
+use crate::tensor::Tenure;
 
 pub struct DynamicWeights {
     codes: IntegerConvolution,
@@ -19,7 +20,7 @@ impl DynamicWeights {
         let (depth, strides, unit) = (bytes.len() / scales.len(), [1, scales.len()], [1; 3]);
         let filters =
             IntegerFilters { bytes, strides, signed, zero_points, depth, groups: 1, kernel: unit, dilations: unit };
-        let codes = IntegerConvolution::new(Microkernel::fastest(1), &filters, true)?;
+        let codes = IntegerConvolution::new(Microkernel::fastest(1), &filters, Tenure::Lasting)?;
         Ok(Self { codes, offsets: vec![0; scales.len()], scales })
     }
 

@@ -8,7 +8,7 @@ use crate::kernels::product::{Microkernel, ResultLines};
 use crate::machine;
 use crate::pool::{self, SharedOutput};
 use crate::simd::CACHE_LINE;
-use crate::tensor::WeightStorage;
+use crate::tensor::{Tenure, WeightStorage};
 
 /// The sizes of a set of weights. A column is `runs` runs of `run_len` values.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +47,7 @@ impl IntegerPanels {
     pub fn new<T: Clone + Default + Send>(
         kernel: &'static Microkernel,
         extents: Extents,
-        is_lasting: bool,
+        tenure: Tenure,
         fill: &FillColumn<'_, T>,
     ) -> Result<(Self, Vec<T>)> {
         let (steps, width) = (extents.run_len.div_ceil(kernel.step_len()), kernel.vectors * kernel.lanes);
@@ -60,8 +60,7 @@ impl IntegerPanels {
                 list.push(Panel { columns, group, vectors, bytes: start..len });
             }
         }
-        let mut storage =
-            if is_lasting { WeightStorage::lasting } else { WeightStorage::transient }(len / size_of::<f32>())?;
+        let mut storage = WeightStorage::zeroed(tenure, len / size_of::<f32>())?;
         let out = SharedOutput::new(bytemuck::cast_slice_mut::<_, u8>(storage.values_mut()));
         let (pitch, mut summaries) = (steps * kernel.step_len(), vec![T::default(); extents.groups * extents.columns]);
         let shared_summaries = SharedOutput::new(&mut summaries);

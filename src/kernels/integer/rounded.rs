@@ -14,6 +14,7 @@ use crate::kernels::product::{Destination, Matrix, Microkernel, PostOp};
 use crate::machine;
 use crate::pool::{self, SharedOutput};
 use crate::simd::{self, Isa};
+use crate::tensor::Tenure;
 
 /// Their product is below 2³¹, with room for what rounding adds to each.
 const ROW_LENGTH: f64 = 32_000.0;
@@ -50,7 +51,7 @@ impl RoundedWeights {
         let inverses: Vec<f64> = balance.iter().map(inverse).collect();
         let (level, extents) = (simd::level(), Extents { groups: 1, columns, runs: 1, run_len: depth });
         let (column_stride, depth_stride) = if transposed { (depth, 1) } else { (1, columns) };
-        let (panels, column_scales) = IntegerPanels::new(kernel, extents, true, &|column, words, _| {
+        let (panels, column_scales) = IntegerPanels::new(kernel, extents, Tenure::Lasting, &|column, words, _| {
             pool::with_scratch(depth, |values: &mut [f32]| {
                 let column = weights[column * column_stride..].iter().step_by(depth_stride);
                 for ((value, &weight), inverse) in values.iter_mut().zip(column).zip(&inverses) {

@@ -130,7 +130,7 @@ fn sums_are_exact() {
         let bytes = &bytes(random, outputs * depth * taps);
         let filters = IntegerFilters { bytes, strides, signed, zero_points, depth, groups, kernel, dilations };
         for microkernel in Microkernel::available(1) {
-            let layer = IntegerConvolution::new(microkernel, &filters, false).unwrap();
+            let layer = IntegerConvolution::new(microkernel, &filters, crate::tensor::Tenure::OneCall).unwrap();
             check_sums(random, (batch, &axes), &filters, |x, offsets, out| layer.run(&axes, x, offsets, out));
         }
     });
@@ -151,7 +151,7 @@ fn depthwise_bytes_are_those_of_the_exact_sums() {
             groups: channels,
             ..SQUARE_FILTERS
         };
-        let layer = IntegerConvolution::new(Microkernel::fastest(1), &filters, false).unwrap();
+        let layer = IntegerConvolution::new(Microkernel::fastest(1), &filters, crate::tensor::Tenure::OneCall).unwrap();
         let (image, signed) = (bytes(random, batch * down.input * across.input * channels), random.flag());
         let input = Codes { bytes: &image, signed, zero_point: number(bytes(random, 1)[0], signed) };
         let reach = random.pick(&[1 << 14, 1 << 14, 1 << 27]);
@@ -180,7 +180,8 @@ fn outer_product(left: &[u8], weights: &[u8], steps: &[PostOp<'_>], outcome: Out
     let (columns, zero_points) = (weights.len(), &vec![0; weights.len()]);
     let filters =
         IntegerFilters { bytes: weights, strides: [1, 1], zero_points, depth: 1, kernel: [1; 3], ..SQUARE_FILTERS };
-    let convolution = IntegerConvolution::new(Microkernel::fastest(1), &filters, false).unwrap();
+    let convolution =
+        IntegerConvolution::new(Microkernel::fastest(1), &filters, crate::tensor::Tenure::OneCall).unwrap();
     let input = Codes { bytes: left, signed: false, zero_point: 0 };
     convolution.run(
         &[WindowAxis::UNIT; 3],

@@ -17,6 +17,7 @@ use crate::kernels::window::WindowAxis;
 use crate::machine::{Cycles, Machine, OutputSize};
 use crate::pool;
 use crate::simd::{self, CACHE_LINE, Isa, Level};
+use crate::tensor::Tenure;
 
 const POINTS: usize = 6;
 const SQUARE: usize = POINTS * POINTS;
@@ -71,7 +72,7 @@ impl IntegerWinograd {
         let columns = chunk_len(zero_points.len());
         let extents =
             Extents { groups: zero_points.len().div_ceil(columns) * SQUARE, columns, runs: 1, run_len: depth };
-        let (panels, _) = IntegerPanels::new(kernel, extents, true, &|column, values, _| {
+        let (panels, _) = IntegerPanels::new(kernel, extents, Tenure::Lasting, &|column, values, _| {
             let (point, output) = (column / columns % SQUARE, column / columns / SQUARE * columns + column % columns);
             let Some(&zero_point) = zero_points.get(output) else { return values.fill(0) };
             let factors: [i32; 9] =

@@ -168,7 +168,7 @@ impl Writer<'_> {
     fn tensor(&mut self, name: String, tensor: &Tensor) -> TensorProto {
         let mut proto = tensor_header(name, tensor.dtype(), tensor.shape());
         if let Ok(strings) = tensor.strings() {
-            return TensorProto { string_data: strings.iter().map(|text| text.clone().into()).collect(), ..proto };
+            return TensorProto { string_data: strings.iter().map(|text| text.to_string().into()).collect(), ..proto };
         }
         let bytes = packed(tensor);
         match self.data_file.filter(|_| bytes.len() >= MIN_EXTERNAL_BYTES) {

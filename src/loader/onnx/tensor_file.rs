@@ -30,7 +30,7 @@ pub fn encode_onnx_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
         name: Some(name.to_owned()),
         data_type: Some(tensor.dtype().code()),
         dims: tensor.shape().iter().map(|&size| size as i64).collect(),
-        string_data: tensor.strings().unwrap_or_default().iter().cloned().map(Bytes::from).collect(),
+        string_data: tensor.strings().unwrap_or_default().iter().map(|text| Bytes::from(text.to_string())).collect(),
         raw_data,
         ..TensorProto::default()
     };

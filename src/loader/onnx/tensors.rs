@@ -7,7 +7,7 @@ use super::proto::{SparseTensorProto, TensorProto};
 use super::types::element_type;
 use crate::error::{Context, Result};
 use crate::limits::MAX_RANK;
-use crate::tensor::{Buffer, DType, Purpose, Shape, Tensor, element_count, try_collect};
+use crate::tensor::{Buffer, DType, Purpose, Shape, Tensor, Text, element_count, try_collect};
 use crate::{check, error};
 
 pub fn dense(proto: &TensorProto, external: &ExternalData) -> Result<Tensor> {
@@ -79,9 +79,9 @@ pub fn sparse(proto: &SparseTensorProto, external: &ExternalData) -> Result<Tens
     let places = indices.ints()?.chunks(sizes.len()).map(flat).collect::<Result<Vec<_>>>()?;
 
     if let Ok(strings) = values.strings() {
-        let mut all = try_collect((0..element_count(&shape)?).map(|_| Ok(String::new())))?;
+        let mut all = try_collect((0..element_count(&shape)?).map(|_| Ok(Text::default())))?;
         places.into_iter().zip(strings).for_each(|(place, string)| all[place].clone_from(string));
-        return Tensor::from_strings(&shape, all);
+        return Tensor::from_texts(&shape, all);
     }
     let size = values.dtype().size();
     Tensor::build(values.dtype(), &shape, |mut all| {

@@ -26,9 +26,9 @@ pub(super) fn table_of<'a>(graph: &'a Graph, node: &Node) -> Option<&'a Tensor> 
 /// A product with one constant matrix, without its epilogue.
 fn bare_product(graph: &Graph, node: &Node) -> Option<Product> {
     let op = Projection::of(&*node.op).map(|op| op.product).or_else(|| Product::of(&*node.op));
-    let op = op.filter(|op| matches!(op.form, ProductForm::MatMul(_)) && !op.is_gated)?;
+    let op = op.filter(|op| matches!(op.form, ProductForm::MatMul(_)) && op.prologue.is_none())?;
     let is_float = matches!(op.format, WeightFormat::Plain | WeightFormat::Half | WeightFormat::Blocks(_));
-    let is_constant = node.inputs[1..op.gates_input()].iter().all(|&input| graph.as_constant(input).is_some());
+    let is_constant = node.inputs[1..op.prologue_input()].iter().all(|&input| graph.as_constant(input).is_some());
     (is_float && is_constant && graph.dtype(node.inputs[0]) == DType::F32 && graph.rank(node.inputs[1]) == 2)
         .then(|| Product { epilogue: Epilogue::default(), ..op })
 }
@@ -67,7 +67,7 @@ pub(super) fn tie(graph: &Graph) -> Result<Graph> {
         let tied = table_of(graph, node).and_then(|table| {
             products.iter().find_map(|(user, product)| {
                 let (weights, transposed) =
-                    (&user.inputs[1..product.gates_input()], product.form.channel_axis(2) == Some(1));
+                    (&user.inputs[1..product.prologue_input()], product.form.channel_axis(2) == Some(1));
                 let is_table = |&own| graph.as_constant(own).is_some_and(|own| are_table(own, table, transposed));
                 let table = 1 + weights.iter().take(2).position(is_table)?;
                 Some((TiedRows { product: product.clone(), table }, weights))

@@ -121,3 +121,33 @@ def rounding_by_a_large_addend():
     x, w = np.float32(rng.randint(-99, 99, (5, 8))), np.float32(rng.randint(-99, 99, (8, 8))) / 16
     text = "(float[n,8] x) => (float[] y) { sum = MatMul(x, w) raised = Add(sum, large) y = Sub(raised, large) }"
     yield model(text, w=w, large=1.5 * 2**23), [({"x": x}, [exactly(np.round(x @ w))])]
+
+
+def filters_that_come_with_each_run():
+    """Nothing that was learnt or packed for one run's filters may reach the next."""
+    for inputs, outputs, size in (24, 40, 3), (3, 7, 5), (40, 3, 1):
+        pad, runs = size // 2, []
+        for fault in "none", "NaN weight", "whole numbers", "outlier", "unused tap":
+            x, w = normal(1, inputs, 64, 64), normal(outputs, inputs, size, size)
+            if fault == "NaN weight":
+                w[1, 2, pad, pad] = np.nan
+            elif fault == "whole numbers":
+                x, w = np.round(9 * x), np.round(9 * w)
+            elif fault == "outlier":
+                x[0, 1, 30, 30] = 1e9
+            elif fault == "unused tap":
+                w[:, :, 0, 0], x[0, :, 20, 20] = 0, 1e6
+            expected = product(x, w, partial(conv, pad=pad))
+            runs.append(({"x": x, "w": w}, [exactly(expected.truth) if fault == "whole numbers" else expected]))
+        operands = f"float[1,{inputs},64,64] x, float[{outputs},{inputs},{size},{size}] w"
+        yield model(f"({operands}) => (float[] y) {{ y = Conv<pads={[pad] * 4}>(x, w) }}"), runs
+
+
+def batch_norm_and_relu_before_a_pointwise_convolution():
+    """As in DenseNet, on a joined image. What the Relu cuts off is exactly 0, and a NaN stays."""
+    x, w, scale, shift = normal(2, 21, 9, 11), normal(70, 42, 1, 1), normal(42, 1, 1), normal(42, 1, 1)
+    x[0, 3, 4, 5], x[1, :, 2, 2], scale[3::21] = np.nan, -1e6, 1
+    text = """(float[n,21,9,11] x) => (float[] y) { both = Concat<axis=1>(x, x)
+        scaled = Mul(both, scale) shifted = Add(scaled, shift) active = Relu(shifted) y = Conv(active, w) }"""
+    active = np.maximum(np.concatenate([x, x], 1) * scale + shift, 0)
+    yield model(text, w=w, scale=scale, shift=shift), [({"x": x}, [product(active, w, conv)])]

@@ -6,7 +6,7 @@ use crate::backend::cpu::kernel::{Binding, Kernel, Site};
 use crate::backend::cpu::node_options;
 use crate::error::Result;
 use crate::ir::ops::{Product, ProductForm, WeightFormat};
-use crate::kernels::conv::{Convolution, Filters, FloatAlgorithms, Pin, TransposedConvolution};
+use crate::kernels::conv::{Filters, FloatAlgorithms, Pin, TransposedConvolution};
 use crate::kernels::depthwise::Depthwise;
 use crate::kernels::gemm::Usage;
 use crate::kernels::window::WindowAxis;
@@ -21,8 +21,9 @@ pub(super) const BINDINGS: &[Binding] = &[
 ];
 
 fn form_of(site: &Site<'_>) -> Option<ProductForm> {
-    let op =
-        site.product().filter(|op| op.format == WeightFormat::Plain && !op.is_gated && site.dtype(0) == DType::F32)?;
+    let op = site
+        .product()
+        .filter(|op| op.format == WeightFormat::Plain && op.prologue.is_none() && site.dtype(0) == DType::F32)?;
     (op.form.window()?.0.rank() <= 3).then_some(op.form)
 }
 
@@ -61,7 +62,12 @@ fn dense(site: &Site<'_>) -> Result<Kernel> {
         let axes = axes_of(&window, input.shape(), shape, call.bindings)?;
         let convolution = match &tuned {
             Some(tuned) => tuned.get(output_size(shape))?,
-            None => &Convolution::for_one_run(&filters(&form, weights.shape()), weights.bytes(), order)?,
+            None => &FloatAlgorithms::for_one_call(
+                filters(&form, weights.shape()),
+                weights.bytes(),
+                output_size(shape),
+                order,
+            )?,
         };
         call.algorithm.set(Some(convolution.algorithm()));
         steps.write(&mut call, |out| convolution.run(&axes, input.as_slice(), out))

@@ -11,7 +11,7 @@ use crate::kernels::product::Microkernel;
 use crate::kernels::window::WindowAxis;
 use crate::machine::Tuned;
 use crate::plan::nominal;
-use crate::tensor::{DType, TensorView};
+use crate::tensor::{DType, TensorView, Tenure};
 
 pub(super) const BINDINGS: &[Binding] = &[Binding::new(accepts, prepare).with(result_rows)];
 
@@ -39,12 +39,12 @@ fn pack(
     form: &ProductForm,
     weights: TensorView<'_>,
     zero_points: &[u8],
-    is_lasting: bool,
+    tenure: Tenure,
 ) -> Result<Vec<IntegerConvolution>> {
     let (filters, bytes) = (filters(form, weights.dtype(), weights.shape()), weights.bytes());
     let count = RightSide::of(form, weights.shape()).stack.iter().product();
     let one = |index: usize| IntegerFilters { bytes: &bytes[bytes.len() / count * index..], zero_points, ..filters };
-    (0..count).map(|index| IntegerConvolution::new(Microkernel::fastest(1), &one(index), is_lasting)).collect()
+    (0..count).map(|index| IntegerConvolution::new(Microkernel::fastest(1), &one(index), tenure)).collect()
 }
 
 fn prepare(site: &Site<'_>) -> Result<Kernel> {
@@ -65,7 +65,7 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
             }
             _ => {
                 packed = site.pack(Product::WEIGHTS, (&form, key), |weights| {
-                    pack(&form, weights.view()?, zero_points.bytes(), true)
+                    pack(&form, weights.view()?, zero_points.bytes(), Tenure::Lasting)
                 })?
             }
         }
@@ -77,7 +77,7 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
         let matrices: &[IntegerConvolution] = match (&tuned, &packed) {
             (Some(tuned), _) => std::slice::from_ref(tuned.get(output_size(call.outputs[0].shape()))?),
             (_, Some(packed)) => packed,
-            _ => &pack(&form, weights, zero_points.bytes(), false)?,
+            _ => &pack(&form, weights, zero_points.bytes(), Tenure::OneCall)?,
         };
         call.algorithm.set(Some(matrices[0].algorithm()));
         let axes = match form.window() {

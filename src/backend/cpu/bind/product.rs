@@ -4,16 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::epilogue::{self, PostOps};
-use crate::backend::cpu::kernel::{Binding, Call, Kernel, Site};
+use crate::backend::cpu::kernel::{Binding, Call, Kernel, Site, as_matrix};
 use crate::error::Result;
-use crate::ir::ops::{Product, ProductForm, WeightFormat};
-use crate::kernels::conv::GatedPixels;
+use crate::ir::ops::{Product, ProductForm, Prologue, WeightFormat};
+use crate::kernels::conv::{ChangedPixels, PixelChange};
 use crate::kernels::gemm::{self, Extent, PackedMatrices, Unpacked, Usage};
 use crate::kernels::integer::RoundedWeights;
 use crate::kernels::product::{Destination, FloatType, Matrix, Microkernel, OutType, Workload};
 use crate::plan::{Access, Side};
 use crate::simd;
-use crate::tensor::DType;
+use crate::tensor::{DType, Dim};
 
 pub(super) const BINDINGS: &[Binding] = &[
     Binding::new(|site| accepts(site, is_plain), plain).with(all_rows),
@@ -79,7 +79,7 @@ fn accepts(site: &Site<'_>, format: fn(&Site<'_>, &Product) -> bool) -> bool {
 }
 
 fn is_plain(site: &Site<'_>, op: &Product) -> bool {
-    let reads_any = op.format == WeightFormat::Plain && !op.is_gated;
+    let reads_any = op.format == WeightFormat::Plain && op.prologue.is_none();
     reads_any
         || matches!(op.format, WeightFormat::Plain | WeightFormat::Half) && site.constant(Product::WEIGHTS).is_some()
 }
@@ -119,6 +119,28 @@ pub(super) fn pack_floats(site: &Site<'_>, op: &Product, rows: Option<usize>) ->
 fn plain(site: &Site<'_>) -> Result<Kernel> {
     let ((op, steps), order) = (site.accepted_product(), site.order());
     let packed = pack_floats(site, &op, site.at_once(&site.output_dims().iter().rev().skip(1).product()))?;
+    let is_stack = op.form.window().is_none() && !site.dims(Product::WEIGHTS).iter().rev().skip(2).all(Dim::is_one);
+    let algorithm = op.form.window().filter(|_| op.prologue.is_none()).map(|_| "direct");
+    if let Some(packed) = packed.clone().filter(|_| !is_stack) {
+        return Ok(Kernel::new(move |mut call| {
+            let left = call.matrix(0, left_size(&call));
+            call.algorithm.set(algorithm);
+            let Some(prologue) = op.prologue else {
+                steps.write(&mut call, |out| gemm::multiply(left, packed.panels(0), out));
+                return Ok(());
+            };
+            let first = op.prologue_input();
+            let change = match prologue {
+                Prologue::Gates => PixelChange::Gates(call.matrix(first, [call.inputs[0].shape()[0], packed.depth()])),
+                Prologue::Preactivation => {
+                    PixelChange::Preactivation([0, 1].map(|at| call.inputs[first + at].as_slice()))
+                }
+            };
+            let pixels = ChangedPixels { level: simd::level(), input: left, change };
+            steps.write(&mut call, |out| gemm::multiply_gathered(&pixels, packed.panels(0), out));
+            Ok(())
+        }));
+    }
     Ok(Kernel::new(move |mut call| {
         let (weights, left) = (&call.inputs[Product::WEIGHTS], call.matrix(0, left_size(&call)));
         let right = RightSide::of(&op.form, weights.shape());
@@ -136,26 +158,15 @@ fn plain(site: &Site<'_>) -> Result<Kernel> {
             steps.write(&mut call, |out| workload.run_stack(out, one));
             return Ok(());
         }
-        let gates = op.is_gated.then(|| call.matrix(op.gates_input(), [call.inputs[0].shape()[0], right.depth]));
-        call.algorithm.set(op.form.window().filter(|_| gates.is_none()).map(|_| "direct"));
-        steps.write(&mut call, |out| match (&packed, gates) {
-            (Some(packed), None) => gemm::multiply(left, packed.panels(0), out),
-            (Some(packed), Some(gates)) => {
-                gemm::multiply_gathered(
-                    &GatedPixels { level: simd::level(), input: left, gates },
-                    packed.panels(0),
-                    out,
-                );
-            }
-            (None, _) => multiply(left, 0, out),
-        });
+        call.algorithm.set(algorithm);
+        steps.write(&mut call, |out| multiply(left, 0, out));
         Ok(())
     }))
 }
 
 #[inline]
 pub(super) fn left_size(call: &Call<'_, '_>) -> [usize; 2] {
-    call.inputs[0].shape().split_last().map_or([1, 1], |(&depth, rows)| [rows.iter().product(), depth])
+    as_matrix(call.inputs[0].shape())
 }
 
 /// The leading axes of a matrix product's two operands and of its result.
@@ -233,7 +244,7 @@ impl Site<'_> {
 #[cfg(test)]
 mod tests {
     use crate::backend::cpu::bind::testing::{Case, fused, random_tensor};
-    use crate::ir::ops::{Conv, FusedStep, MatMul, Product, ProductForm, Unary, Window};
+    use crate::ir::ops::{Conv, FusedStep, MatMul, Product, ProductForm, Prologue, Unary, Window};
     use crate::kernels::testing::sweep;
     use crate::tensor::DType;
 
@@ -254,7 +265,7 @@ mod tests {
     }
 
     #[test]
-    fn gated_convolutions_match_the_reference() {
+    fn convolutions_with_a_prologue_match_the_reference() {
         sweep(6, |random| {
             let (mut case, [inputs, outputs]) = (Case::default(), [(); 2].map(|()| random.size(1, 40)));
             let (batch, height) = (random.size(1, 3), random.size(1, 5));
@@ -262,9 +273,14 @@ mod tests {
             let [x, residual, gates] = shapes.map(|shape| case.random(random, DType::F32, &shape, 1.0));
             let weights = case.b.constant(random_tensor(random, DType::F32, &[outputs, inputs, 1, 1], 1.0));
             let form = ProductForm::Conv(Conv { window: Window::plain(&[1, 1]), groups: 1 });
-            let gated = Product { is_gated: true, ..fused(form, &[FusedStep::Add, FusedStep::Activate(Unary::Relu)]) };
-            let y = case.b.apply(gated, &[x, weights, gates, residual]).unwrap();
-            case.check(&[y], 1e-5);
+            let plain = fused(form, &[FusedStep::Add, FusedStep::Activate(Unary::Relu)]);
+            let with = |prologue| Product { prologue: Some(prologue), ..plain.clone() };
+            let [scales, shifts] = [(); 2].map(|()| case.operand(random, &[inputs]));
+            let results = [
+                case.b.apply(with(Prologue::Gates), &[x, weights, gates, residual]),
+                case.b.apply(with(Prologue::Preactivation), &[x, weights, scales, shifts, residual]),
+            ];
+            case.check(&results.map(Result::unwrap), 1e-5);
         });
     }
 }

@@ -78,7 +78,7 @@ impl Narrow {
             (0..count).map(strip).map(|at| at.start * lanes..slabs.outputs.min(at.end * lanes)).collect();
 
         let (slab_len, per_group, taps) = (depth * vectors * lanes, filters.outputs / filters.groups, filters.taps());
-        let mut weights = WeightStorage::lasting(slabs.count * slab_len)?;
+        let mut weights = WeightStorage::zeroed(plain.derived_tenure(), slabs.count * slab_len)?;
         pool::for_each_rows(weights.values_mut(), slab_len, machine::grain(slab_len as f32), |range, packed| {
             for (slab, packed) in range.zip(packed.chunks_exact_mut(slab_len)) {
                 for (strip, output) in strips.iter().flat_map(|strip| strip.clone().map(move |output| (strip, output)))

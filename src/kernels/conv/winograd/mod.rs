@@ -70,7 +70,8 @@ impl Winograd {
         let weights = if tiling.is_on_the_fly {
             Spectra::OnTheFly(OnTheFly::new(plain)?)
         } else {
-            let usage = Usage { is_guarded: true, ..Usage::often(tiles, Order::Fastest) };
+            let usage =
+                Usage { tenure: plain.derived_tenure(), is_guarded: true, ..Usage::often(tiles, Order::Fastest) };
             Spectra::Transformed(weights::pack(plain, &tiling, usage)?)
         };
         let direct = if tiling.is_on_the_fly && size.is_some() { OnceCell::new() } else { plain.clone().into() };

@@ -76,7 +76,7 @@ impl OnTheFly {
     pub fn new(plain: &Direct) -> Result<Self> {
         let (level, Filters { inputs, outputs, .. }) = (simd::level(), plain.filters);
         let (lanes, depth) = (level.lanes(), inputs * TAPS);
-        let mut storage = WeightStorage::lasting(depth * outputs.next_multiple_of(lanes))?;
+        let mut storage = WeightStorage::zeroed(plain.derived_tenure(), depth * outputs.next_multiple_of(lanes))?;
         pool::for_each_chunk(storage.values_mut(), depth * lanes, |index, to| plain.copy_kernels(0, index * lanes, to));
         let algorithm = points::LineAlgorithm { points: SIDE, outputs: 4 };
         let factor = |point: usize| if point + 1 == SIDE { 1.0 } else { algorithm.filter_row(point)[0] };

@@ -126,6 +126,12 @@ impl Tiling {
         counts.fold(batch.saturating_mul(size[0]), usize::saturating_mul)
     }
 
+    /// How many times larger the packed filters are than the plain ones.
+    pub fn growth(&self, filters: &Filters) -> f32 {
+        let transformed = self.variant.points() * self.pieces.len() * filters.groups / self.products;
+        if self.is_on_the_fly { 1.0 } else { transformed as f32 / filters.taps() as f32 }
+    }
+
     /// All that fit these filters.
     pub fn all(filters: &Filters) -> Vec<Self> {
         Variant::ALL

@@ -55,7 +55,7 @@ pub(super) fn product(site: &Site<'_>) -> Option<Vec<Recipe>> {
             Epilogue::default(),
         )
     };
-    let op = Product::of(&*site.node.op).or_else(|| site.op().map(of_blocks)).filter(|op| !op.is_gated)?;
+    let op = Product::of(&*site.node.op).or_else(|| site.op().map(of_blocks)).filter(|op| op.prologue.is_none())?;
     let blocks = match op.format {
         WeightFormat::Plain | WeightFormat::Half => None,
         WeightFormat::Blocks(blocks) if site.dtype(0) != DType::F64 => Some(blocks),
