@@ -386,10 +386,15 @@ impl LoadedSession {
         inputs: &[Input<'_>],
         shapes: &[Shape],
     ) -> Result<PerPort<PyValue<'py>>> {
+        /// A result this small takes less than the objects around it, and counting would show in a tiny model's time.
+        const UNCOUNTED_BYTES: usize = 128;
         // NumPy's memory is not ours, but the model chose its size.
         let (mut arrays, mut during_run) = (PerPort::new(), session.host().memory_charge());
         for (port, shape) in session.outputs().iter().zip(shapes) {
-            during_run.add(shape.iter().product::<usize>() * port.ty.dtype().size())?;
+            let bytes = shape.iter().product::<usize>() * port.ty.dtype().size();
+            if bytes > UNCOUNTED_BYTES {
+                during_run.add(bytes)?;
+            }
             arrays.push(NewArray::new(py, port.ty.dtype(), shape)?);
         }
         let mut outputs = PerPort::new();

@@ -25,7 +25,7 @@ pub use libraries::{load_library, loaded_library, pin_own_library};
 #[cfg(feature = "cli")]
 pub use memory::peak_resident_bytes;
 pub use memory::{memory_limit, physical_memory};
-pub use pages::{HUGE_PAGE, advise_huge_pages, populate_pages, release_free_memory, release_pages};
+pub use pages::{HUGE_PAGE, advise_huge_pages, join_pages, populate_pages, release_free_memory, release_pages};
 pub use process::{fork_count, on_fork_in_child, thread_id};
 pub use processor::{cores, data_cache_bytes};
 

@@ -19,6 +19,23 @@ pub fn advise_huge_pages(start: *const u8, len: usize, are_wanted: bool) {
     };
 }
 
+/// Moves the [`HUGE_PAGE`] bytes from `start` on into a huge page now, unless the system is set never to use those. Only
+/// Linux can, from 6.1 on.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+pub fn join_pages(start: *const u8) {
+    #[cfg(target_os = "linux")]
+    {
+        /// The C library's bindings have it only for glibc.
+        const MADV_COLLAPSE: libc::c_int = 25;
+        // This advice would override that setting.
+        let setting = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
+        if setting.is_ok_and(|setting| !setting.contains("[never]")) {
+            // SAFETY: this advice changes no contents, and fails on a range that is not mapped.
+            unsafe { libc::madvise(start.cast_mut().cast(), HUGE_PAGE, MADV_COLLAPSE) };
+        }
+    }
+}
+
 /// Gets memory for whole pages in one call, which costs less than a fault for each. Only Linux can.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub fn populate_pages(start: *const u8, len: usize) {

@@ -262,7 +262,9 @@ impl Network {
                 recorder.record(trace, &mut |trace| self.run_deployment(sizes, inputs, outputs, Some(trace)))
             }
         };
-        self.counters.count(result.is_ok(), began.map(|began| began.elapsed()));
+        let took = began.map(|began| began.elapsed());
+        self.counters.count(result.is_ok(), took);
+        took.into_iter().for_each(crate::tensor::join_pages_after);
         if let Err(error) = result {
             outputs.iter_mut().for_each(Output::discard);
             return Err(self.explained(error, inputs));

@@ -5,7 +5,7 @@ use std::sync::Weak;
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
-use super::pages::{self, Purpose};
+use super::pages::{self, Joinable, Purpose};
 use crate::error::Result;
 use crate::limits::idle::IdlePool;
 use crate::limits::memory::{self, Charge};
@@ -36,7 +36,10 @@ enum Backing {
     #[default]
     None,
     Heap(Vec<u8>),
-    Mapped(MmapMut),
+    Mapped {
+        _pages: Joinable,
+        map: MmapMut,
+    },
 }
 
 /// Gives empty buffers an aligned address.
@@ -65,10 +68,9 @@ impl Buffer {
         let map = memory::allocate(len, || MmapMut::map_anon(len.checked_add(alignment)?).ok())?;
         let start = map.as_ptr().addr().wrapping_neg() % alignment;
         // Only whole huge pages are asked for, so that the tail costs no more memory than it holds.
-        if len >= HUGE_PAGE {
-            pages::prepare(map[start..].as_ptr(), len - len % HUGE_PAGE, purpose);
-        }
-        Ok(Self { start, len, capacity: len, memory: Backing::Mapped(map), home: Weak::new(), _charge })
+        let prepare = || pages::prepare(map[start..].as_ptr(), len - len % HUGE_PAGE, purpose);
+        let memory = Backing::Mapped { _pages: if len >= HUGE_PAGE { prepare() } else { Joinable::default() }, map };
+        Ok(Self { start, len, capacity: len, memory, home: Weak::new(), _charge })
     }
 
     /// Allocates `count` zero elements of `T`.
@@ -110,7 +112,7 @@ impl Buffer {
         match &self.memory {
             Backing::None => &Nothing([]).0,
             Backing::Heap(heap) => &heap[self.start..][..self.len],
-            Backing::Mapped(map) => &map[self.start..][..self.len],
+            Backing::Mapped { map, .. } => &map[self.start..][..self.len],
         }
     }
 
@@ -120,7 +122,7 @@ impl Buffer {
         match &mut self.memory {
             Backing::None => &mut Box::leak(Box::new(Nothing([]))).0,
             Backing::Heap(heap) => &mut heap[self.start..][..self.len],
-            Backing::Mapped(map) => &mut map[self.start..][..self.len],
+            Backing::Mapped { map, .. } => &mut map[self.start..][..self.len],
         }
     }
 

@@ -18,7 +18,7 @@ mod output;
 mod pages;
 mod polynomial;
 
-pub(crate) use pages::Purpose;
+pub(crate) use pages::{Purpose, join_pages_after};
 mod recycler;
 mod safetensors;
 mod stored;

@@ -13,6 +13,7 @@ use std::sync::{Arc, Weak};
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
+use super::pages::Joinable;
 use super::{Buffer, Purpose};
 use crate::error::Result;
 use crate::limits::memory::Charge;
@@ -75,7 +76,7 @@ pub struct WeightStorage(Memory);
 enum Memory {
     Own(Buffer),
     Scratch(HeldScratch),
-    Shared { region: Arc<Region>, start: usize, len: usize, _charge: Charge },
+    Shared { _pages: Joinable, region: Arc<Region>, start: usize, len: usize, _charge: Charge },
 }
 
 impl WeightStorage {
@@ -120,8 +121,8 @@ impl WeightStorage {
         drop(open);
         // The huge pages that begin within these values are new.
         let [first, end] = [start, start + bytes].map(|at| at.next_multiple_of(HUGE_PAGE));
-        super::pages::prepare(region.address(first).cast(), end - first, Purpose::Lasting);
-        Ok(Self(Memory::Shared { region, start, len, _charge }))
+        let _pages = super::pages::prepare(region.address(first).cast(), end - first, Purpose::Lasting);
+        Ok(Self(Memory::Shared { _pages, region, start, len, _charge }))
     }
 
     #[inline]

@@ -206,5 +206,5 @@ impl Executable for Program {
 }
 
 fn time_of(operations: f32) -> Duration {
-    Duration::from_nanos((operations / OPERATIONS_PER_CYCLE / machine::CYCLES_PER_NANOSECOND) as u64)
+    Duration::from_nanos((operations * const { 1.0 / (OPERATIONS_PER_CYCLE * machine::CYCLES_PER_NANOSECOND) }) as u64)
 }
