@@ -109,13 +109,17 @@ impl MemoryAccount {
 /// Whether the current session or the process holds more than half of what it may, so that memory which only buys
 /// speed is better left for runs.
 pub fn is_scarce() -> bool {
-    RunContext::with_current(|context| {
-        let session = context.memory.and_then(MemoryAccount::without_run).map(Arc::as_ref);
-        session
-            .into_iter()
-            .chain([&*PROCESS])
-            .any(|account| account.used.load(Relaxed) > account.limit.load(Relaxed) / 2)
-    })
+    RunContext::with_current(|context| !stays_within_half(context.memory.and_then(MemoryAccount::without_run), 0))
+}
+
+/// Whether the current run, its session and the process can each spare `bytes` that only buy speed.
+pub fn can_spare(bytes: usize) -> bool {
+    RunContext::with_current(|context| stays_within_half(context.memory, bytes))
+}
+
+fn stays_within_half(account: Option<&Arc<MemoryAccount>>, bytes: usize) -> bool {
+    let has_room = |own: &MemoryAccount| own.used.load(Relaxed).saturating_add(bytes) <= own.limit.load(Relaxed) / 2;
+    Charge::on(account).accounts().all(has_room)
 }
 
 /// Tells apart the sessions that have an account. All others have the same ID.

@@ -119,7 +119,12 @@ impl HeldScratch {
         let session = SessionId::current();
         let (mut kept, mut spare) =
             ((0..BUFFER_COUNT).rev().find_map(|index| lock(index, session, false)), Space::EMPTY);
-        let place = kept.as_deref_mut().unwrap_or(&mut spare).reserve(len)?;
+        let space = kept.as_deref_mut().unwrap_or(&mut spare);
+        // A buffer cannot be reclaimed while it is held.
+        if space.bytes.len() / 2 > len && memory::is_scarce() {
+            *space = Space::EMPTY;
+        }
+        let place = space.reserve(len)?;
         Ok(Self { kept, spare, place })
     }
 

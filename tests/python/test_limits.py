@@ -218,3 +218,20 @@ def test_copies_of_weights_for_other_sizes_leave_room_for_runs(sides):
         x = np.zeros((1, 512, side, side), np.float32)
         x[0, 5, 0, 0] = 1
         np.testing.assert_allclose(session.run(None, {"x": x})[0][0, :, 0, 0], weights[:, 5, 1, 1], 2e-5)
+
+
+@pytest.mark.parametrize("limit", [{"max_memory": 16000}, {"max_run_memory": 10000}, {"max_run_memory": 16000}])
+def test_fed_filters_take_a_faster_algorithm_only_if_it_leaves_room(limit):
+    net = serialized("""g (float[1,256,56,56] x, float[256,256,3,3] w) => (y) { y = Conv<pads=[1,1,1,1]>(x, w) }""")
+    weights = np.random.default_rng(0).standard_normal((256, 256, 3, 3), np.float32)
+    feed = {"x": np.ones((1, 256, 56, 56), np.float32), "w": weights}
+    (y,) = InferenceSession(net, num_threads=2, **limit).run(None, feed)
+    np.testing.assert_allclose(y[0, :, 9, 9], weights.sum((1, 2, 3), np.float64), atol=1e-3)
+
+
+def test_larger_weights_of_earlier_runs_leave_room_for_a_stack():
+    net = serialized("g (uint8[s,4,k] a, uint8[s,k,n] b) => (y) { y = MatMulInteger(a, b) }")
+    session = InferenceSession(net, num_threads=2, max_memory=40000)
+    for count, side in [(1, 4096), (4, 2048), (16, 1024)]:
+        feed = {"a": np.ones((count, 4, side), np.uint8), "b": np.ones((count, side, side), np.uint8)}
+        assert (session.run(None, feed)[0] == side).all()

@@ -68,6 +68,13 @@ def test_transforms_of_other_lengths(length):
     assert_gives(*one_node("DFT", [x, size, axis], onesided=1, inverse=1), [parts(np.fft.irfft(z, length, 1))[..., :1]])
 
 
+def test_the_bin_of_a_quarter_turn_only_adds_and_subtracts():
+    x = np.array([[0, 1, 0, 0], [1, 1e20, 3, 0], [np.inf, 1, 2, 3]], np.float32)[..., None]
+    size, axis = Weight(np.array(4)), Weight(np.array(1))
+    (bins,) = run(*one_node("DFT", [x, size, axis], onesided=1))
+    np.testing.assert_array_equal(bins[:, 1], np.array([[0, -1], [-2, -1e20], [np.inf, 2]], np.float32))
+
+
 def test_short_time_transform_of_any_length():
     inputs = [Draws().floats(2, 103, 1), Weight(5), Weight(np.hanning(20).astype(np.float32))]
     assert_matches_peer(*one_node("STFT", inputs, open_axes=(0, 1)), tolerance=1e-4)

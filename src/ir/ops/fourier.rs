@@ -64,6 +64,10 @@ fn real_bin(halved: &[Complex64], bin: usize, turn: Complex64) -> Complex64 {
     if bin == 0 || bin == halved.len() {
         return (if bin == 0 { halved[0].re + halved[0].im } else { halved[0].re - halved[0].im }).into();
     }
+    // A quarter turn is not exact as a number.
+    if 2 * bin == halved.len() {
+        return halved[bin].conj();
+    }
     let (own, mirrored) = (halved[bin] * 0.5, halved[halved.len() - bin].conj() * 0.5);
     let odd = own - mirrored;
     own + mirrored + turn * Complex64::new(odd.im, -odd.re)

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::kernels::Order;
 use crate::kernels::gemm::{self, Usage};
 use crate::kernels::window::WindowAxis;
+use crate::limits::memory;
 use crate::machine::{self, Algorithms, Cycles, Machine, OutputSize};
 use crate::tensor::Tensor;
 
@@ -76,7 +77,15 @@ impl FloatAlgorithms {
         let own = Self { machine, filters, pin: None, order, tilings, weights: None, plain, reliance };
         let with_packing =
             |(cost, choice): (Cycles, Choice)| (cost + weights as f32 * own.packing_cost(choice), choice);
-        let best = own.costs(size).into_iter().map(with_packing).min_by(|a, b| a.0.total_cmp(&b.0));
+        // Any other algorithm holds its own form of the filters beside the plain one.
+        let fits = |&(_, choice): &(Cycles, Choice)| match choice {
+            Choice::Direct => true,
+            Choice::Winograd(index) => {
+                memory::can_spare(bytes.len() * (2 + own.tilings[index].growth(&filters) as usize))
+            }
+            Choice::Narrow | Choice::Tapwise => memory::can_spare(bytes.len() * (1 + machine.level.lanes())),
+        };
+        let best = own.costs(size).into_iter().filter(fits).map(with_packing).min_by(|a, b| a.0.total_cmp(&b.0));
         if let Some((_, choice)) = best.filter(|best| best.1 != Choice::Direct) {
             own.plain.get_or_try_init(|| Direct::new(&filters, bytes, Usage::once(Order::Fixed)).map(Arc::new))?;
             if let Some(packed) = own.pack(choice, None)? {
