@@ -48,7 +48,13 @@ impl Locate {
     pub fn positions(&self, x: &Tensor) -> Result<Tensor> {
         match (&*self.keys, x.as_slice::<i64>()) {
             (Keys::Words(words), _) => self.list(x, x.strings()?.iter().map(|word| words.get(word))),
-            (Keys::Numbers(numbers), Ok(whole)) => self.list(x, whole.iter().map(|&own| numbers.get(&own.into()))),
+            (Keys::Numbers(numbers), Ok(whole)) => {
+                // Categories are mostly counted from zero, and a long input repays a table of the first ones.
+                let first = Vec::from_iter((0..self.len.min(whole.len() / 4) as i128).map(|own| numbers.get(&own)));
+                let find =
+                    |&own: &i64| first.get(own as usize).map_or_else(|| numbers.get(&own.into()), |&found| found);
+                self.list(x, whole.iter().map(find))
+            }
             (Keys::Numbers(numbers), _) => self.list(x, x.numbers()?.iter().map(|own| numbers.get(&key(own)))),
         }
     }

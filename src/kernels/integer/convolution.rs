@@ -154,7 +154,7 @@ impl Tiled {
             run_len: taps_per_run * joined * depth,
         };
         let zero_points: Vec<i32> = filters.zero_points.iter().map(|&byte| signed(byte).into()).collect();
-        let (panels, weight_sums) = IntegerPanels::new(kernel, extents, tenure, &|output, column, pitch| {
+        let fill_column = |output: usize, column: &mut [i16], pitch: usize| {
             let (zero_point, own) = (signed(filters.zero_points[output]), output / group_outputs % joined * depth);
             for (run, values) in column.chunks_exact_mut(pitch).enumerate() {
                 for (tap, values) in values[..extents.run_len].chunks_exact_mut(joined * depth).enumerate() {
@@ -169,10 +169,18 @@ impl Tiled {
                     }
                 }
             }
-            let sum = column.iter().fold(0i32, |sum, &value| sum.wrapping_add(value.into()));
-            let count = (extents.runs * extents.run_len) as i32;
-            sum.wrapping_sub(count.wrapping_mul(zero_point.into()))
-        })?;
+            column.iter().fold(0i32, |sum, &value| sum.wrapping_add(value.into()))
+        };
+        let (panels, mut weight_sums) =
+            if groups * taps == 1 && strides == [1, outputs] && kernel.step_len() == STEP_BYTES {
+                IntegerPanels::of_rows(kernel, extents, tenure, bytes, sign_flip(!filters.signed))
+            } else {
+                IntegerPanels::new(kernel, extents, tenure, &fill_column)
+            }?;
+        let count = (extents.runs * extents.run_len) as i32;
+        for (sum, zero_point) in weight_sums.iter_mut().zip(&zero_points) {
+            *sum = sum.wrapping_sub(count.wrapping_mul(*zero_point));
+        }
         let ones = || {
             IntegerPanels::new(kernel, Extents { groups: 1, columns: 1, ..extents }, tenure, &|_, column, pitch| {
                 column.chunks_exact_mut(pitch).for_each(|run| run[..extents.run_len].fill(1));

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use super::tile::{TILE_COLUMNS, Tiles};
+use super::tile::{STEP_BYTES, TILE_COLUMNS, Tiles};
 use crate::error::Result;
-use crate::kernels::product::{Microkernel, ResultLines};
-use crate::machine;
+use crate::kernels::lanes;
+use crate::kernels::product::{Microkernel, ResultLines, load_codes};
+use crate::machine::{self, Cycles};
 use crate::pool::{self, SharedOutput};
-use crate::simd::CACHE_LINE;
+use crate::simd::{self, CACHE_LINE, Isa};
 use crate::tensor::{Tenure, WeightStorage};
 
 /// The sizes of a set of weights. A column is `runs` runs of `run_len` values.
@@ -41,6 +42,8 @@ pub(super) struct IntegerPanels {
 
 /// Writes a column's runs, each at the start of a chunk of the given length, and gives a summary of them.
 pub(super) type FillColumn<'a, T> = dyn Fn(usize, &mut [i16], usize) -> T + Sync + 'a;
+/// Writes a panel's bytes, which start as zeros, and the summaries of its columns.
+type FillPanel<'a, T> = dyn Fn(&Panel, &mut [u8], &mut [T]) + Sync + 'a;
 
 impl IntegerPanels {
     /// The values must fit the microkernel's weights. Also gives the summary of each column.
@@ -49,6 +52,45 @@ impl IntegerPanels {
         extents: Extents,
         tenure: Tenure,
         fill: &FillColumn<'_, T>,
+    ) -> Result<(Self, Vec<T>)> {
+        let pitch = extents.run_len.next_multiple_of(kernel.step_len());
+        Self::filled_by(kernel, extents, tenure, (extents.runs * pitch) as f32, &|panel, out, summaries| {
+            let mut values = vec![0; extents.runs * pitch];
+            for (lane, column) in panel.columns.clone().enumerate() {
+                summaries[lane] = fill(column, &mut values, pitch);
+                interleave(kernel, &values, out, lane, panel.vectors * kernel.lanes);
+            }
+        })
+    }
+
+    /// Packs a row-major matrix a vector at a time, for a microkernel whose steps take four bytes. Each byte is xored
+    /// with `flip` to make it signed. Also gives the sum of each column.
+    pub fn of_rows(
+        kernel: &'static Microkernel,
+        extents: Extents,
+        tenure: Tenure,
+        bytes: &[u8],
+        flip: u8,
+    ) -> Result<(Self, Vec<i32>)> {
+        let (Extents { columns, run_len: depth, .. }, level) = (extents, simd::level());
+        assert!(kernel.step_len() == STEP_BYTES && extents.groups * extents.runs == 1);
+        Self::filled_by(kernel, extents, tenure, depth as f32 / 8.0, &|panel, out, sums| {
+            let steps = bytemuck::cast_slice_mut(out).chunks_exact_mut(panel.vectors * kernel.lanes);
+            // Beyond the depth lie rows of what becomes zero.
+            let blank = &[flip; TILE_COLUMNS][..sums.len()];
+            let row = |row: usize| if row < depth { &bytes[row * columns..][panel.columns.clone()] } else { blank };
+            simd::dispatch!(level, |isa| for (first, words) in (0..).step_by(STEP_BYTES).zip(steps) {
+                join_rows(isa, [row(first), row(first + 1), row(first + 2), row(first + 3)], flip, words, sums);
+            });
+        })
+    }
+
+    fn filled_by<T: Clone + Default + Send>(
+        kernel: &'static Microkernel,
+        extents: Extents,
+        tenure: Tenure,
+        column_cycles: Cycles,
+        fill: &FillPanel<'_, T>,
     ) -> Result<(Self, Vec<T>)> {
         let (steps, width) = (extents.run_len.div_ceil(kernel.step_len()), kernel.vectors * kernel.lanes);
         let (mut list, mut len) = (Vec::new(), 0);
@@ -62,22 +104,15 @@ impl IntegerPanels {
         }
         let mut storage = WeightStorage::zeroed(tenure, len / size_of::<f32>())?;
         let out = SharedOutput::new(bytemuck::cast_slice_mut::<_, u8>(storage.values_mut()));
-        let (pitch, mut summaries) = (steps * kernel.step_len(), vec![T::default(); extents.groups * extents.columns]);
+        let mut summaries = vec![T::default(); extents.groups * extents.columns];
         let shared_summaries = SharedOutput::new(&mut summaries);
-        pool::for_each_range(list.len(), machine::grain((width * extents.runs * pitch) as f32), |panels| {
-            let mut values = vec![0; extents.runs * pitch];
-            for panel in list[panels].iter().filter(|panel| !panel.bytes.is_empty()) {
+        pool::for_each_range(list.len(), machine::grain(width as f32 * column_cycles), |panels| {
+            for panel @ Panel { bytes, columns, .. } in list[panels].iter().filter(|panel| !panel.bytes.is_empty()) {
                 // SAFETY: panels do not overlap, and each belongs to one task.
                 let (out, summaries) = unsafe {
-                    (
-                        out.slice(panel.bytes.start, panel.bytes.len()),
-                        shared_summaries.slice(panel.columns.start, panel.columns.len()),
-                    )
+                    (out.slice(bytes.start, bytes.len()), shared_summaries.slice(columns.start, columns.len()))
                 };
-                for (lane, column) in panel.columns.clone().enumerate() {
-                    summaries[lane] = fill(column, &mut values, pitch);
-                    interleave(kernel, &values, out, lane, panel.vectors * kernel.lanes);
-                }
+                fill(panel, out, summaries);
             }
         });
         Ok((Self { kernel, extents, steps, list, storage }, summaries))
@@ -128,4 +163,21 @@ fn interleave(kernel: &Microkernel, values: &[i16], panel: &mut [u8], lane: usiz
         (_, 1) => spread::<2, 2>(values, panel, [lane, lanes], |step| step.map(|value| value as u8)),
         _ => spread::<2, 4>(values, panel, [lane, lanes], bytemuck::cast),
     }
+}
+
+/// Makes each column of `rows` a word, and adds it up.
+#[inline(always)]
+fn join_rows<I: Isa>(isa: I, rows: [&[u8]; STEP_BYTES], flip: u8, words: &mut [f32], sums: &mut [i32]) {
+    let sums: &mut [f32] = bytemuck::cast_slice_mut(sums);
+    lanes::for_vectors!(I, sums.len(), |at, count| {
+        let (mut word, mut sum) = (isa.splat_i32(0), isa.to_bits(lanes::load(isa, sums, at, count)));
+        for (byte, row) in (0..).zip(rows) {
+            let [codes] = load_codes::<I, 1>(isa, &row[at..][..count], false);
+            let codes = isa.xor(codes, isa.splat_i32(flip.into()));
+            word = isa.or(word, isa.shift_left(codes, 8 * byte));
+            sum = isa.add_i32(sum, isa.shift_right(isa.shift_left(codes, 24), 24));
+        }
+        lanes::store(isa, words, at, count, isa.with_bits(word));
+        lanes::store(isa, sums, at, count, isa.with_bits(sum));
+    });
 }

@@ -244,7 +244,7 @@ impl<'a> OutputTile<'a> {
 
 /// Widens `N` whole vectors of bytes, or a part of one.
 #[inline(always)]
-pub(super) fn load_codes<I: Isa, const N: usize>(isa: I, bytes: &[u8], signed: bool) -> [I::I32; N] {
+pub fn load_codes<I: Isa, const N: usize>(isa: I, bytes: &[u8], signed: bool) -> [I::I32; N] {
     let (mut from, mut padded, mut codes) = (bytes, [0; MAX_LANES], [isa.splat_i32(0); N]);
     if from.len() < I::LANES {
         padded[..from.len()].copy_from_slice(from);

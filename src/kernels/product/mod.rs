@@ -19,7 +19,7 @@ mod requantize;
 
 pub use destination::Destination;
 pub use driver::{Block, Workload};
-pub use epilogue::{Grid, OutType, PostOp};
+pub use epilogue::{Grid, OutType, PostOp, load_codes};
 pub use float_type::FloatType;
 pub use matrix::{Matrix, extent};
 pub use microkernel::{EntryPoint, LeftType, Microkernel};

@@ -6,9 +6,9 @@ use crate::ir::ops::{
 };
 use crate::ir::{Node, ValueId};
 use crate::opt::{Rewriter, Rule};
-use crate::tensor::DType;
+use crate::tensor::{DType, Dim};
 
-pub(super) const RULES: &[Rule] = &[of_centered_bytes, of_dequantized_bytes, skip_round_trip];
+pub(super) const RULES: &[Rule] = &[of_centered_bytes, of_dequantized_bytes, of_two_activations, skip_round_trip];
 
 /// This many products of centered bytes cannot overflow 32 bits.
 const SAFE_DEPTH: usize = i32::MAX as usize / (255 * 255);
@@ -69,16 +69,30 @@ fn of_centered_bytes(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     build(g, node, form, [x, x_zero_point, weights, zero_points], None)
 }
 
-/// QDQ graphs, and Caffe2's operators. A product of two activations stays float, where attention can take it.
+/// QDQ graphs, and Caffe2's operators.
 fn of_dequantized_bytes(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    on_bytes(g, node, false)
+}
+
+/// A product of two activations takes integers if its result is quantized. Otherwise attention may take it in floats.
+fn of_two_activations(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
+    let (quantize, sums) = (node.op::<Quantize>()?, node.inputs[0]);
+    let product = g.producer(sums).filter(|product| product.op::<MatMul>().is_some() && g.has_one_use(sums))?.clone();
+    g.set_origin(product.origin.clone());
+    let sums = on_bytes(g, &product, true);
+    g.set_origin(node.origin.clone());
+    g.apply(*quantize, &[&[sums?], &node.inputs[1..]].concat()).ok()
+}
+
+fn on_bytes(g: &mut Rewriter, node: &Node, may_vary: bool) -> Option<ValueId> {
     let (form, channel_axis) = form_of(g, node)?;
     let weights =
         RealBytes::behind(g, node.inputs[1]).filter(|weights| weights.axis.is_none_or(|axis| axis == channel_axis))?;
-    let shape = g.as_constant(weights.bytes)?.shape();
+    let dims = Some(g.dims(weights.bytes)).filter(|_| may_vary || g.as_constant(weights.bytes).is_some())?;
     let depth = match form {
-        ProductForm::MatMul(MatMul { transpose_b }) => shape[shape.len() - 2 + usize::from(transpose_b)],
-        _ => shape[1..].iter().product(),
-    };
+        ProductForm::MatMul(MatMul { transpose_b }) => dims[dims.len() - 2 + usize::from(transpose_b)].as_usize(),
+        _ => dims[1..].iter().product::<Dim>().as_usize(),
+    }?;
     // The float product that the model asks for does not wrap around.
     let x = RealBytes::behind(g, node.inputs[0]).filter(|x| x.axis.is_none() && depth <= SAFE_DEPTH)?;
     let scale = g.mul(x.scale, weights.scale).ok()?;

@@ -7,13 +7,17 @@ use crate::backend::cpu::kernel::{Binding, Kernel, Site};
 use crate::error::Result;
 use crate::ir::ops::{Product, ProductForm, WeightFormat, Window};
 use crate::kernels::integer::{IntegerAlgorithms, IntegerConvolution, IntegerFilters};
-use crate::kernels::product::Microkernel;
+use crate::kernels::product::{Destination, Microkernel, Workload};
 use crate::kernels::window::WindowAxis;
+use crate::limits::memory;
 use crate::machine::Tuned;
 use crate::plan::nominal;
 use crate::tensor::{DType, TensorView, Tenure};
 
 pub(super) const BINDINGS: &[Binding] = &[Binding::new(accepts, prepare).with(result_rows)];
+
+/// Rounding a sum to its byte costs about as much as this many more terms.
+const STORING_STEPS: usize = 32;
 
 fn accepts(site: &Site<'_>) -> bool {
     // The kernel writes the padding out, so it must be of a sensible size.
@@ -34,17 +38,21 @@ fn filters(form: &ProductForm, dtype: DType, shape: &[usize]) -> IntegerFilters<
     IntegerFilters { bytes: &[], strides, signed, zero_points: &[], depth, groups, kernel, dilations }
 }
 
-/// Packs each matrix of a stack for a direct algorithm.
+/// Packs one matrix of a stack for a direct algorithm.
 fn pack(
     form: &ProductForm,
     weights: TensorView<'_>,
     zero_points: &[u8],
+    matrix: usize,
     tenure: Tenure,
-) -> Result<Vec<IntegerConvolution>> {
+) -> Result<IntegerConvolution> {
     let (filters, bytes) = (filters(form, weights.dtype(), weights.shape()), weights.bytes());
-    let count = RightSide::of(form, weights.shape()).stack.iter().product();
-    let one = |index: usize| IntegerFilters { bytes: &bytes[bytes.len() / count * index..], zero_points, ..filters };
-    (0..count).map(|index| IntegerConvolution::new(Microkernel::fastest(1), &one(index), tenure)).collect()
+    let bytes = &bytes[bytes.len() / matrix_count(form, weights.shape()) * matrix..];
+    IntegerConvolution::new(Microkernel::fastest(1), &IntegerFilters { bytes, zero_points, ..filters }, tenure)
+}
+
+fn matrix_count(form: &ProductForm, shape: &[usize]) -> usize {
+    RightSide::of(form, shape).stack.iter().product()
 }
 
 fn prepare(site: &Site<'_>) -> Result<Kernel> {
@@ -65,7 +73,8 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
             }
             _ => {
                 packed = site.pack(Product::WEIGHTS, (&form, key), |weights| {
-                    pack(&form, weights.view()?, zero_points.bytes(), Tenure::Lasting)
+                    let one = |matrix| pack(&form, weights.view()?, zero_points.bytes(), matrix, Tenure::Lasting);
+                    (0..matrix_count(&form, weights.shape())).map(one).collect::<Result<Vec<_>>>()
                 })?
             }
         }
@@ -74,29 +83,36 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
         let (&[x, weights, zero_point, zero_points, offsets, ..], size) = (call.inputs, call.output_size()) else {
             unreachable!("the format has these inputs")
         };
-        let matrices: &[IntegerConvolution] = match (&tuned, &packed) {
+        let lasting: &[IntegerConvolution] = match (&tuned, &packed) {
             (Some(tuned), _) => std::slice::from_ref(tuned.get(output_size(call.outputs[0].shape()))?),
             (_, Some(packed)) => packed,
-            _ => &pack(&form, weights, zero_points.bytes(), Tenure::OneCall)?,
+            _ => &[],
         };
-        call.algorithm.set(Some(matrices[0].algorithm()));
         let axes = match form.window() {
             Some((window, _)) => axes_of(window, x.shape(), call.outputs[0].shape(), call.bindings)?,
             None => [WindowAxis::UNIT; 3],
         };
+        let multiply = |left: &[u8], matrix: usize, out: Destination<'_>| {
+            let weights = match lasting.get(matrix) {
+                Some(weights) => weights,
+                None => &pack(&form, weights, zero_points.bytes(), matrix, Tenure::OneCall)?,
+            };
+            weights.run(&axes, codes(left, &zero_point), offsets.as_slice(), out);
+            Ok(weights.algorithm())
+        };
+        let (list, right, algorithm) = (steps.of(&call, size), RightSide::of(&form, weights.shape()), call.algorithm);
+        let stacks = (matrix_count(&form, weights.shape()) > 1).then(|| Stacks::of(&call, right));
+        let out = call.destination(size, steps.outcome).with_steps(&list, 0);
         // Under a single matrix, the whole stack on the left is one product.
-        let right = RightSide::of(&form, weights.shape());
-        let (stacks, list) = ((matrices.len() > 1).then(|| Stacks::of(&call, right)), steps.of(&call, size));
-        let rows = stacks.as_ref().map_or(size[0], |stacks| stacks.rows);
-        let mut out = call.destination(size, steps.outcome).with_steps(&list, 0);
-        for index in 0..size[0] / rows {
-            let (left, matrix) = stacks.as_ref().map_or((x.bytes(), 0), |stacks| {
-                let [first, matrix] = stacks.operands_of(index);
-                (&x.bytes()[first * right.depth..][..rows * right.depth], matrix)
-            });
-            let out = out.part(index * rows..(index + 1) * rows, 0..size[1]);
-            matrices[matrix].run(&axes, codes(left, &zero_point), offsets.as_slice(), out);
-        }
+        let Some(stacks) = stacks else { return multiply(x.bytes(), 0, out).map(|name| algorithm.set(Some(name))) };
+        let kernel = Microkernel::fastest(1);
+        algorithm.set(Some(kernel.name));
+        let workload = Workload::of(kernel, stacks.rows, right.depth + STORING_STEPS, right.columns);
+        workload.run_stack(out, |index, rows, out| {
+            let [first, matrix] = stacks.operands_of(index);
+            let left = &x.bytes()[(first + rows.start) * right.depth..][..rows.len() * right.depth];
+            multiply(left, matrix, out).unwrap_or_else(|error| memory::abandon_run(error));
+        });
         Ok(())
     }))
 }
