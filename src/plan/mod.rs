@@ -15,7 +15,7 @@ use std::collections::HashMap;
 
 pub use access::{Access, Kernels, Side};
 use aliases::Aliases;
-use slots::SlotAllocator;
+use slots::Lifetime;
 use smallvec::SmallVec;
 
 use crate::error::Result;
@@ -286,7 +286,7 @@ fn place_roots(graph: &Graph, aliases: &Aliases<'_>, kernels: &dyn Kernels, stag
         |value| if let Source::Input(at) = graph.source(value) { Place::Input(*at) } else { Place::Constant(value) };
     let (mut places, mut is_placed) =
         (Vec::from_iter(graph.values().map(source_place)), vec![false; graph.value_count()]);
-    let (mut slots, mut owned_count, mut last_use) = (SlotAllocator::default(), 0, aliases.last_use.clone());
+    let (mut lifetimes, mut owned_count, mut last_use) = (Vec::new(), 0, aliases.last_use.clone());
     let (mut claims, mut releases) = (vec![Vec::new(); graph.nodes().len()], vec![Vec::new(); graph.nodes().len()]);
     let guessed = Bindings::uniform(NOMINAL_SIZE);
     for (id, node) in graph.nodes().iter().enumerate().filter(|&(id, _)| aliases.needs_step[id]) {
@@ -302,19 +302,27 @@ fn place_roots(graph: &Graph, aliases: &Aliases<'_>, kernels: &dyn Kernels, stag
                 Place::Output(position)
             } else {
                 let count = guessed.shape(graph.dims(root)).map_or(0, |shape| shape.iter().product());
-                Place::Slot(slots.take(count * graph.dtype(root).size()))
+                lifetimes.push(Lifetime { bytes: count * graph.dtype(root).size(), first: id, last: usize::MAX });
+                // Until the slots are chosen, each buffer has its own.
+                Place::Slot(lifetimes.len() - 1)
             };
         }
         for root in node.inputs.iter().chain(&node.outputs).map(|&value| aliases.root(value).index()) {
             if last_use[root] == id {
                 last_use[root] = usize::MAX;
                 match places[root] {
-                    Place::Slot(slot) => slots.give_back(slot),
+                    Place::Slot(own) => lifetimes[own].last = id,
                     Place::Owned(owned) => releases[id].push(owned),
                     _ => {}
                 }
             }
         }
     }
-    Placed { places, claims, releases, slot_count: slots.count(), owned_count }
+    let (chosen, slot_count) = slots::assign(&lifetimes);
+    for place in &mut places {
+        if let Place::Slot(slot) = place {
+            *slot = chosen[*slot];
+        }
+    }
+    Placed { places, claims, releases, slot_count, owned_count }
 }

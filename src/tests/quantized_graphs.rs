@@ -203,16 +203,18 @@ fn stacks_of_varying_weights_are_exact_too() {
 
 #[test]
 fn a_product_of_two_activations_takes_integers_if_its_result_is_quantized() {
-    let scores = |is_quantized: bool| {
+    let scores = |columns: Option<usize>, is_quantized: bool| {
         steps(|s| {
-            let (rows, columns) = (s.size(), s.size() * 9);
+            let (rows, columns) = (s.size(), columns.map_or_else(|| s.size(), Dim::from));
             let [q, k] = [[3.into(), rows, 11.into()], [3.into(), 11.into(), columns]].map(|dims| s.input(dims));
             let (q, k) = (round_trip(s, q, 1.0 / 64.0, -3.0)?, round_trip(s, k, 1.0 / 32.0, 9.0)?);
             let y = s.b.matmul(q, k)?;
             if is_quantized { round_trip(s, y, 1.0 / 16.0, 5.0) } else { Ok(y) }
         })
     };
-    assert!(scores(true).contains("IntegerMatMul") && !scores(false).contains("IntegerMatMul"));
+    for columns in [None, Some(77)] {
+        assert!(scores(columns, true).contains("IntegerMatMul") && !scores(columns, false).contains("IntegerMatMul"));
+    }
 }
 
 #[test]
