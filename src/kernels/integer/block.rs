@@ -51,21 +51,25 @@ impl ByteRows<'_> {
         })
     }
 
-    fn locate(&self, first: usize, starts: &mut [usize]) {
-        let (mut position, mut rest, mut start) = ([0; 4], first, 0);
-        for (at, (size, stride)) in position.iter_mut().zip(self.grid).rev() {
-            (*at, rest) = (rest % size, rest / size);
-            start += *at * stride;
-        }
-        for out in starts {
-            *out = start;
-            for (at, &(size, stride)) in position.iter_mut().zip(&self.grid).rev() {
-                if *at + 1 < size {
-                    (*at, start) = (*at + 1, start + stride);
-                    break;
-                }
-                (*at, start) = (0, start - *at * stride);
+    fn locate(&self, mut first: usize, mut starts: &mut [usize]) {
+        // The innermost axes whose rows are evenly spaced make one line.
+        let (mut width, mut step) = (1, 0);
+        for (size, stride) in self.grid.into_iter().rev().filter(|axis| axis.0 > 1) {
+            if width > 1 && stride != width * step {
+                break;
             }
+            (width, step) = (width * size, stride / width);
+        }
+        while !starts.is_empty() {
+            let (mut rest, mut start) = (first, 0);
+            for (size, stride) in self.grid.into_iter().rev() {
+                (start, rest) = (start + rest % size * stride, rest / size);
+            }
+            let line = starts.split_off_mut(..starts.len().min(width - first % width)).unwrap_or_default();
+            for out in &mut *line {
+                (*out, start) = (start, start + step);
+            }
+            first += line.len();
         }
     }
 }

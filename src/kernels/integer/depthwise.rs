@@ -1,9 +1,11 @@
 //! Depthwise convolution of bytes.
 //!
-//! Its sums are short enough to be exact in `f32`, and dot products would have nothing to sum across. So it uses [the float
+//! Its sums are short enough to be exact in `f32`. So without a kernel of dot products, it uses [the float
 //! kernel](crate::kernels::depthwise): 3 x 3 windows convert in its registers, and for others bands are widened in the cache.
 
 use super::convert::dequantize_part;
+#[cfg(target_arch = "x86_64")]
+use super::vnni_depthwise::{Image, VnniDepthwise};
 use super::{Codes, IntegerFilters, sign_flip, value_of};
 use crate::kernels::depthwise::{Depthwise, Ends};
 use crate::kernels::product::{ByteRounding, Destination, IntegerDestination, Matrix, VectorRounding};
@@ -18,6 +20,8 @@ const MAX_TAPS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
 pub(super) struct IntegerDepthwise {
     filter: Depthwise,
     channels: usize,
+    #[cfg(target_arch = "x86_64")]
+    vnni: Option<VnniDepthwise>,
 }
 
 impl IntegerDepthwise {
@@ -27,12 +31,16 @@ impl IntegerDepthwise {
         (is_depthwise && kernel[0] == 1 && taps <= MAX_TAPS).then(|| {
             let centered = |(output, &zero_point): (usize, &u8)| {
                 let weights = filters.bytes[output * filters.strides[0]..][..taps].iter();
-                weights.map(move |&weight| (value_of(weight, signed) - value_of(zero_point, signed)) as f32)
+                weights.map(move |&weight| value_of(weight, signed) - value_of(zero_point, signed))
             };
-            let weights: Vec<f32> = filters.zero_points.iter().enumerate().flat_map(centered).collect();
-            let multiplier = filters.zero_points.len() / groups;
-            let filter = Depthwise::new(&weights, [kernel[1], kernel[2]], multiplier);
-            Self { filter, channels: groups }
+            let weights: Vec<i32> = filters.zero_points.iter().enumerate().flat_map(centered).collect();
+            let floats = Vec::from_iter(weights.iter().map(|&weight| weight as f32));
+            Self {
+                filter: Depthwise::new(&floats, [kernel[1], kernel[2]], filters.zero_points.len() / groups),
+                channels: groups,
+                #[cfg(target_arch = "x86_64")]
+                vnni: (kernel == [1, 3, 3]).then(|| VnniDepthwise::new(&weights)).flatten(),
+            }
         })
     }
 
@@ -49,8 +57,29 @@ impl IntegerDepthwise {
         assert_eq!(out.size(), [planes * down.output * across.output, outputs]);
         let out = IntegerDestination::new(out);
         let stays_exact = || offsets.iter().all(|offset| offset.unsigned_abs() < 1 << 23);
-        if let Some((rounding, together)) = out.rounding().zip(self.filter.sliding_rows(level, &[down, across]))
-            && (deep, outputs) == (WindowAxis::UNIT, self.channels)
+        let sliding = out.rounding().zip(self.filter.sliding_rows(level, &[down, across]));
+        let sliding = sliding.filter(|_| (deep, outputs) == (WindowAxis::UNIT, self.channels));
+        #[cfg(target_arch = "x86_64")]
+        if let Some(((rounding, _), vnni)) = sliding.zip(self.vnni.as_ref())
+            && VnniDepthwise::takes(level, &[down, across])
+        {
+            // Each vector of channels passes over a band, which should stay in the first-level cache.
+            let (pairs, pair_bytes) = (down.output.div_ceil(2), 2 * (input_line * down.stride + output_line));
+            let band_pairs = (simd::caches().l1 / 2 / pair_bytes).max(1);
+            return pool::for_each_range(batch * pairs, machine::grain_of_bytes(2 * pair_bytes), |mut own| {
+                while !own.is_empty() {
+                    let (image, pair) = (own.start / pairs, own.start % pairs);
+                    let count = band_pairs.min(own.len()).min(pairs - pair);
+                    let input = Codes { bytes: &input.bytes[image * down.input * input_line..], ..input };
+                    let first = image * down.output * across.output;
+                    let image = Image { axes: [down, across], input, offsets, rounding, first };
+                    // SAFETY: the window slides, the destination has these rows, and tasks have different ones.
+                    unsafe { vnni.run(level, &image, 2 * pair..down.output.min(2 * (pair + count))) };
+                    own.start += count;
+                }
+            });
+        }
+        if let Some((rounding, together)) = sliding
             && stays_exact()
         {
             let (pixels, padding) = (down.input * across.input, [input.zero_point as u8; MAX_LANES]);

@@ -18,6 +18,8 @@ mod rounded;
 #[cfg(test)]
 mod tests;
 mod tile;
+#[cfg(target_arch = "x86_64")]
+mod vnni_depthwise;
 mod winograd;
 #[cfg(target_arch = "x86_64")]
 pub mod x86;

@@ -138,11 +138,14 @@ fn sums_are_exact() {
 
 #[test]
 fn depthwise_bytes_are_those_of_the_exact_sums() {
-    sweep(24, |random| {
-        let (stride, channels, batch) = (random.size(1, 2), random.size(14, 50), random.size(1, 2));
-        let [down, across] = [(); 2].map(|()| axis_with(random, 9, 3, stride, 1));
+    sweep(120, |random| {
+        let (strides, channels, batch) =
+            ([random.size(1, 2), random.size(1, 2)], random.size(14, 50), random.size(1, 2));
+        let [down, across] = strides.map(|stride| axis_with(random, 9, 3, stride, 1));
         let (axes, size) = ([WindowAxis::UNIT, down, across], [batch * down.output * across.output, channels]);
-        let (weights, zero_points) = (&bytes(random, channels * 9), &bytes(random, channels));
+        let weights = &bytes(random, channels * 9);
+        let symmetric = vec![sign_flip(!SQUARE_FILTERS.signed); channels];
+        let zero_points = &if random.flag() { bytes(random, channels) } else { symmetric };
         let filters = IntegerFilters {
             bytes: weights,
             strides: [9, 9],
