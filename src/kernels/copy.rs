@@ -143,7 +143,7 @@ fn plane_function(element_size: usize) -> PlaneFunction {
         1 => copy_plane_of_bytes,
         2 => copy_narrow_plane::<u16>,
         4 => copy_plane_of_words,
-        8 => copy_plane::<u64>,
+        8 => copy_wide_plane,
         16 => copy_plane::<u128>,
         _ => panic!("no element type has {element_size} bytes"),
     }
@@ -244,6 +244,32 @@ unsafe fn transpose_narrow_strip<I: Isa, T>(isa: I, from: *const T, to: *mut T, 
                 }
             }
         }
+    }
+}
+
+/// [`copy_plane`] for eight-byte elements. A transpose moves squares whose sides are cache lines.
+unsafe fn copy_wide_plane(level: Level, from: *const u8, to: *mut u8, rows: Axis<2>, columns: Axis<2>) {
+    const SIDE: usize = simd::CACHE_LINE / size_of::<u64>();
+    let is_transpose = rows.strides[FROM] == 1 && columns.strides[TO] == 1 && columns.strides[FROM] > 1;
+    let starts = |len: usize| (0..len).step_by(SIDE).map(move |start| start.min(len - SIDE) as isize);
+    // SAFETY: the squares lie within the plane. The last ones overlap those before, and write the same elements.
+    unsafe {
+        if !is_transpose || rows.len.min(columns.len) < SIDE {
+            return copy_plane::<u64>(level, from, to, rows, columns);
+        }
+        simd::dispatch!(level, |_isa| for row in starts(rows.len) {
+            for column in starts(columns.len) {
+                let mut square = [[0; SIDE]; SIDE];
+                for (at, line) in (column..).zip(&mut square) {
+                    let start = from.cast::<u64>().offset(at * columns.strides[FROM] + row);
+                    *line = start.cast::<[u64; SIDE]>().read_unaligned();
+                }
+                for at in 0..SIDE {
+                    let start = to.cast::<u64>().offset((row + at as isize) * rows.strides[TO] + column);
+                    start.cast::<[u64; SIDE]>().write_unaligned(square.map(|line| line[at]));
+                }
+            }
+        });
     }
 }
 
@@ -349,9 +375,9 @@ mod tests {
     use crate::kernels::walk::contiguous_strides;
 
     #[test]
-    fn narrow_elements_are_transposed() {
-        sweep(40, |random| {
-            let (size, shape) = (random.pick(&[1, 2]), [random.size(14, 150), random.size(14, 150)]);
+    fn narrow_and_wide_elements_are_transposed() {
+        sweep(60, |random| {
+            let (size, shape) = (random.pick(&[1, 2, 8]), [random.size(6, 150), random.size(6, 150)]);
             let source: Vec<u8> = (0..shape[0] * shape[1] * size).map(|_| random.size(0, 255) as u8).collect();
             let mut found = vec![0; source.len()];
             let from = Spacing { element_size: size, shape: &shape, offset: 0, strides: Some(&[1, shape[0] as isize]) };

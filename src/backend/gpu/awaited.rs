@@ -57,6 +57,16 @@ struct Derivation {
     body: Body,
     sources: Vec<String>,
     rooms: Vec<Location>,
+    /// How many of the sources have yet to arrive.
+    lacking: usize,
+}
+
+/// A weight that derivations read.
+#[derive(Default)]
+struct Ingredient {
+    /// The derivations that have not been computed.
+    readers: BTreeSet<usize>,
+    parked: Option<BudgetedMemory>,
 }
 
 #[derive(Default)]
@@ -64,7 +74,7 @@ pub(super) struct Awaited {
     /// The weights that are missing, each with the rooms that take it as it is.
     missing: HashMap<String, (Placeholder, Rooms)>,
     derivations: Vec<Derivation>,
-    parked: HashMap<String, BudgetedMemory>,
+    ingredients: HashMap<String, Ingredient>,
     /// Those of the derivations.
     origins: Vec<Origin>,
     _constants: Vec<BudgetedMemory>,
@@ -75,6 +85,7 @@ impl Awaited {
         let awaiting = |(_, weight): (_, &Placeholder)| (weight.name.clone(), (weight.clone(), Rooms::new()));
         let mut missing: HashMap<_, _> = graph.placeholders().map(awaiting).collect();
         let (mut compiler, mut derivations, mut graphs) = (Compiler::new(device), Vec::new(), Vec::new());
+        let mut ingredients = HashMap::<_, Ingredient>::new();
         for (value, rooms) in late.into_iter().filter_map(|(value, name)| Some((value, rooms.remove(&name)?))) {
             if let Some((_, own)) = graph.made_by::<Placeholder>(value).and_then(|made| missing.get_mut(&made.0.name)) {
                 own.extend(rooms);
@@ -82,12 +93,17 @@ impl Awaited {
             }
             let (graph, sources) = derivation_graph(graph, value, &rooms)?;
             let rooms = rooms.into_iter().map(|(_, room)| room).collect();
-            derivations.push(Derivation { body: compiler.compile(&graph)?, sources, rooms });
+            let mut lacking = 0;
+            for source in &sources {
+                lacking +=
+                    usize::from(ingredients.entry(source.clone()).or_default().readers.insert(derivations.len()));
+            }
+            derivations.push(Derivation { body: compiler.compile(&graph)?, sources, rooms, lacking });
             // The compiler knows constants by their addresses.
             graphs.push(graph);
         }
         let (origins, _constants) = (compiler.origins, compiler.weights.finish().0);
-        Ok(Self { missing, derivations, parked: HashMap::new(), origins, _constants })
+        Ok(Self { missing, derivations, ingredients, origins, _constants })
     }
 
     /// Takes a weight, unless the graph has no use for it.
@@ -99,30 +115,39 @@ impl Awaited {
             // SAFETY: the room is among the program's weights, and was made for this view of a weight of this type.
             unsafe { upload(device, tensor, view.as_ref(), room) }?;
         }
-        if self.is_source(name) {
-            let memory = device.allocate(tensor.bytes().len())?;
+        let mut readers = BTreeSet::new();
+        if let Some(ingredient) = self.ingredients.get_mut(name) {
+            let memory = ingredient.parked.insert(device.allocate(tensor.bytes().len())?);
             // SAFETY: the allocation has the tensor's size.
             unsafe { upload(device, tensor, None, memory.start()) }?;
-            self.parked.insert(name.to_owned(), memory);
+            readers.clone_from(&ingredient.readers);
         }
         tensor.release_pages();
-        let is_ready = |own: &mut Derivation| own.sources.iter().all(|source| self.parked.contains_key(source));
-        for derivation in Vec::from_iter(self.derivations.extract_if(.., is_ready)) {
-            self.derive(device, &derivation)?;
+        for reader in readers {
+            self.derivations[reader].lacking -= 1;
+            if self.derivations[reader].lacking == 0 {
+                self.derive(device, &self.derivations[reader])?;
+                self.release_sources(reader);
+            }
         }
-        let parked = std::mem::take(&mut self.parked);
-        self.parked = parked.into_iter().filter(|(name, _)| self.is_source(name)).collect();
         if self.missing.is_empty() {
             *self = Self::default();
         }
         Ok(())
     }
 
-    fn is_source(&self, name: &str) -> bool {
-        self.derivations.iter().flat_map(|own| &own.sources).any(|source| source == name)
+    /// Frees the weights that only this derivation still needed.
+    fn release_sources(&mut self, reader: usize) {
+        for source in &self.derivations[reader].sources {
+            let Some(Ingredient { readers, .. }) = self.ingredients.get_mut(source) else { continue };
+            readers.remove(&reader);
+            if readers.is_empty() {
+                self.ingredients.remove(source);
+            }
+        }
     }
 
-    fn derive(&self, device: &GpuState, Derivation { body, sources, rooms }: &Derivation) -> Result<()> {
+    fn derive(&self, device: &GpuState, Derivation { body, sources, rooms, .. }: &Derivation) -> Result<()> {
         let (mut frame, mut scratch) = (Frame::new(body), Vec::new());
         let (record, queue) = (device.allocate(size_of::<Record>())?, &mut *device.transfers()?);
         let (fault, origins, bindings) = (record.start(), &self.origins[..], &mut Bindings::default());
@@ -130,8 +155,8 @@ impl Awaited {
             let mut runner = Runner { device, context, queue, scratch: &mut scratch, fault, origins, trace: None };
             runner.clear_fault()?;
             frame.begin(body, bindings)?;
-            let (inputs, outputs) =
-                (sources.iter().map(|name| self.parked[name].start()), rooms.iter().copied().map(Some));
+            let inputs = sources.iter().flat_map(|name| &self.ingredients[name].parked).map(BudgetedMemory::start);
+            let outputs = rooms.iter().copied().map(Some);
             runner.run(body, &mut frame, inputs.collect(), outputs.collect(), bindings, &|_, _| Ok(()))?;
             runner.check_fault()
         });

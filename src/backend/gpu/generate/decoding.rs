@@ -29,13 +29,13 @@ pub(super) fn update_cache(site: &Site<'_>) -> Option<Vec<Recipe>> {
     site.op::<UpdateCache>()?;
     let (mut recipe, cache, new) = (Recipe::default(), site.output_dims(), site.dims(1));
 
-    let mut source = mover(site, Buffer::Input(0), Buffer::Output(0));
+    let mut source = mover(site, 0, Buffer::Input(0), Buffer::Output(0));
     let coordinates = [0, 1, 2, 3].map(|axis| source.coordinate("i", cache, axis));
     let (from, past) = (source.place(&coordinates, &View::dense(site.dims(0))), source.size(&site.dims(0)[2]));
     let copy = source.for_each(&site.output_count(), &format!("y[i] = {} < {past} ? x[{from}] : 0;", coordinates[2]));
     recipe.add(Kernel { is_copy: true, ..copy });
 
-    let mut source = mover(site, Buffer::Input(1), Buffer::Output(0));
+    let mut source = mover(site, 0, Buffer::Input(1), Buffer::Output(0));
     source.allow_failure();
     source.input("STARTS", 2)?;
     let coordinates = [0, 1, 2, 3].map(|axis| source.coordinate("i", new, axis));

@@ -13,18 +13,16 @@ use crate::tensor::{DType, Dim};
 /// Keeps a launch within the 1024 bytes of arguments that every OpenCL device takes.
 const PARTS_PER_LAUNCH: usize = 16;
 
-/// A kernel from `x` to `y`, which have the type of the node's first input.
-pub(super) fn mover<'a>(site: &'a Site<'a>, from: Buffer, to: Buffer) -> Source<'a> {
+/// A kernel from `x` to `y`, which have the type of that input of the node.
+pub(super) fn mover<'a>(site: &'a Site<'a>, input: usize, from: Buffer, to: Buffer) -> Source<'a> {
     let mut source = Source::new(site);
-    source.reads("x", opaque(site.stored(0)), from);
-    source.writes("y", opaque(site.stored(0)), to);
+    source.reads("x", opaque(site.stored(input)), from);
+    source.writes("y", opaque(site.stored(input)), to);
     source
 }
 
 pub(super) fn copy_view(site: &Site<'_>, input: usize, view: &View, to: Buffer) -> Kernel {
-    let mut source = Source::new(site);
-    source.reads("x", opaque(site.stored(input)), Buffer::Input(input));
-    source.writes("y", opaque(site.stored(input)), to);
+    let mut source = mover(site, input, Buffer::Input(input), to);
     let at = source.offset("i", view);
     source.for_each(&view.dims.iter().product(), &format!("y[i] = x[{at}];"))
 }
@@ -71,7 +69,7 @@ pub(super) fn concat(site: &Site<'_>) -> Option<Vec<Recipe>> {
 
 pub(super) fn pad(site: &Site<'_>) -> Option<Vec<Recipe>> {
     let pad = site.op::<Pad>()?;
-    let mut source = mover(site, Buffer::Input(0), Buffer::Output(0));
+    let mut source = mover(site, 0, Buffer::Input(0), Buffer::Output(0));
     let resolve = match pad.mode {
         PadMode::Constant => {
             source.reads("constant_value", opaque(site.dtype(1)), Buffer::Input(1));
@@ -93,11 +91,38 @@ pub(super) fn pad(site: &Site<'_>) -> Option<Vec<Recipe>> {
     Some(source.for_each(&site.output_count(), &(body + "y[i] = x[from];")).into())
 }
 
-/// A mover that also has `INDICES(at)` and may fail.
-fn gatherer<'a>(site: &'a Site<'a>) -> Option<Source<'a>> {
-    let mut source = mover(site, Buffer::Table(0), Buffer::Output(0));
+/// Gives a kernel `INDICES(at)`, and lets it fail.
+pub(super) fn with_indices(mut source: Source<'_>) -> Option<Source<'_>> {
     source.allow_failure();
     source.input("INDICES", 1).map(|_| source)
+}
+
+fn gatherer<'a>(site: &'a Site<'a>) -> Option<Source<'a>> {
+    with_indices(mover(site, 0, Buffer::Table(0), Buffer::Output(0)))
+}
+
+/// Code that sets `place` to the element of the data that index `i` names along the axis `indexed`.
+pub(super) fn find_element(site: &Site<'_>, source: &mut Source<'_>, indexed: usize) -> String {
+    let size = source.wide_size(&site.dims(0)[indexed]);
+    let mut code = format!("i64 place = 0, index = INDICES(i);\nWRAP_INDEX(index, {size})\n");
+    for (axis, size) in site.dims(0).iter().enumerate() {
+        let at = if axis == indexed { "index".to_owned() } else { source.coordinate("i", site.dims(1), axis) };
+        let _ = writeln!(code, "place = place * {} + {at};", source.wide_size(size));
+    }
+    code
+}
+
+/// Code that sets `place` to the slice that a `tuple` of indices names among axes of `sizes`, within a `batch`.
+pub(super) fn find_slice(source: &mut Source<'_>, batch: &str, tuple: &str, sizes: &[Dim]) -> String {
+    let (mut code, length) = (format!("i64 place = {batch}, index;\n"), sizes.len());
+    for (at, size) in sizes.iter().enumerate() {
+        let size = source.wide_size(size);
+        let _ = writeln!(
+            code,
+            "index = INDICES({tuple} * {length} + {at});\nWRAP_INDEX(index, {size})\nplace = place * {size} + index;"
+        );
+    }
+    code
 }
 
 pub(super) fn gather(site: &Site<'_>) -> Option<Vec<Recipe>> {
@@ -114,13 +139,8 @@ pub(super) fn gather(site: &Site<'_>) -> Option<Vec<Recipe>> {
 
 pub(super) fn gather_elements(site: &Site<'_>) -> Option<Vec<Recipe>> {
     let (indexed, mut source) = (site.op::<GatherElements>()?.axis, gatherer(site)?);
-    let mut body =
-        format!("i64 from = 0, index = INDICES(i);\nWRAP_INDEX(index, {})\n", source.wide_size(&site.dims(0)[indexed]));
-    for (axis, size) in site.dims(0).iter().enumerate() {
-        let at = if axis == indexed { "index".to_owned() } else { source.coordinate("i", site.dims(1), axis) };
-        let _ = writeln!(body, "from = from * {} + {at};", source.wide_size(size));
-    }
-    Some(source.for_each(&site.output_count(), &(body + "y[i] = x[from];")).into())
+    let body = find_element(site, &mut source, indexed) + "y[i] = x[place];";
+    Some(source.for_each(&site.output_count(), &body).into())
 }
 
 pub(super) fn gather_nd(site: &Site<'_>) -> Option<Vec<Recipe>> {
@@ -130,15 +150,8 @@ pub(super) fn gather_nd(site: &Site<'_>) -> Option<Vec<Recipe>> {
     let dims = [&tuples[..shared], &tuples[shared..], &data[shared + length..]].map(|dims| dims.iter().product());
     let (batch, inner, width) =
         (source.coordinate("i", &dims, 0), source.coordinate("i", &dims, 2), source.size(&dims[2].at_least(1)));
-    let mut body = format!("i64 from = {batch}, index;\n");
-    for (at, size) in data[shared..][..length].iter().enumerate() {
-        let size = source.wide_size(size);
-        let _ = writeln!(
-            body,
-            "index = INDICES(i / {width} * {length} + {at});\nWRAP_INDEX(index, {size})\nfrom = from * {size} + index;"
-        );
-    }
-    Some(source.for_each(&site.output_count(), &format!("{body}y[i] = x[from * {width} + {inner}];")).into())
+    let find = find_slice(&mut source, &batch, &format!("i / {width}"), &data[shared..][..length]);
+    Some(source.for_each(&site.output_count(), &format!("{find}y[i] = x[place * {width} + {inner}];")).into())
 }
 
 pub(super) fn unpack(site: &Site<'_>) -> Option<Vec<Recipe>> {

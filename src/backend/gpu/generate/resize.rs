@@ -21,7 +21,7 @@ pub(super) fn resize(site: &Site<'_>) -> Option<Vec<Recipe>> {
         let to =
             if pass + 1 == resize.axes.len() { Buffer::Output(0) } else { recipe.add_scratch(&count * dtype.size()) };
 
-        let mut source = if is_nearest { mover(site, from.clone(), to.clone()) } else { Source::new(site) };
+        let mut source = if is_nearest { mover(site, 0, from.clone(), to.clone()) } else { Source::new(site) };
         let body = if is_nearest {
             "y[i] = x[FROM(taps[POSITION])];"
         } else {

@@ -12,7 +12,7 @@ use crate::tensor::{DType, Dim, Number};
 pub(super) fn grid_sample(site: &Site<'_>) -> Option<Vec<Recipe>> {
     let &GridSample { filter, units, surround } = site.op()?;
     let is_nearest = matches!(filter, Filter::Nearest(_));
-    let mut source = if is_nearest { mover(site, Buffer::Input(0), Buffer::Output(0)) } else { Source::new(site) };
+    let mut source = if is_nearest { mover(site, 0, Buffer::Input(0), Buffer::Output(0)) } else { Source::new(site) };
     if !is_nearest {
         source.input("X", 0).and(source.output()).filter(|scalar| scalar.dtype.is_float())?;
     }

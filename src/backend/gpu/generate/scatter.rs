@@ -1,9 +1,7 @@
 //! Scatters. The updates are sorted by their targets, so that those of one target meet in one thread, in their order.
 //! Atomic operations would let the order, and with it the result, change from run to run.
 
-use std::fmt::Write;
-
-use super::movement::mover;
+use super::movement::{find_element, find_slice, mover, with_indices};
 use super::scalar::opaque;
 use super::sort::sort;
 use super::source::Source;
@@ -23,20 +21,9 @@ struct Updates {
     combine: Option<Binary>,
 }
 
-/// A kernel that has `INDICES(at)`, and may fail.
-fn locator<'a>(site: &'a Site<'a>) -> Option<Source<'a>> {
-    let mut source = Source::new(site);
-    source.allow_failure();
-    source.input("INDICES", 1).map(|_| source)
-}
-
 pub(super) fn scatter_elements(site: &Site<'_>) -> Option<Vec<Recipe>> {
-    let (&ScatterElements { axis: indexed, combine }, mut source) = (site.op()?, locator(site)?);
-    let mut find = format!("index = INDICES(i);\nWRAP_INDEX(index, {})\n", source.wide_size(&site.dims(0)[indexed]));
-    for (axis, size) in site.dims(0).iter().enumerate() {
-        let at = if axis == indexed { "index".to_owned() } else { source.coordinate("i", site.dims(1), axis) };
-        let _ = writeln!(find, "target = target * {} + {at};", source.wide_size(size));
-    }
+    let (&ScatterElements { axis: indexed, combine }, mut source) = (site.op()?, with_indices(Source::new(site))?);
+    let find = find_element(site, &mut source, indexed);
     let (all, others) =
         (View::dense(site.dims(1)), Vec::from_iter((0..site.dims(1).len()).filter(|&axis| axis != indexed)));
     let (length, stride) = (all.dims[indexed].clone(), all.strides[indexed].clone());
@@ -44,32 +31,24 @@ pub(super) fn scatter_elements(site: &Site<'_>) -> Option<Vec<Recipe>> {
 }
 
 pub(super) fn scatter_nd(site: &Site<'_>) -> Option<Vec<Recipe>> {
-    let (&ScatterND { combine }, mut source) = (site.op()?, locator(site)?);
+    let (&ScatterND { combine }, mut source) = (site.op()?, with_indices(Source::new(site))?);
     let (coordinates, tuples) = site.dims(1).split_last()?;
-    let ((indexed, slice), mut find) = (site.dims(0).split_at(coordinates.as_usize()?), String::new());
-    for (at, size) in indexed.iter().enumerate() {
-        let (size, count) = (source.wide_size(size), indexed.len());
-        let _ = writeln!(
-            find,
-            "index = INDICES(i * {count} + {at});\nWRAP_INDEX(index, {size})\ntarget = target * {size} + index;"
-        );
-    }
+    let (indexed, slice) = site.dims(0).split_at(coordinates.as_usize()?);
+    let find = find_slice(&mut source, "0", "i", indexed);
     let (length, width) = (tuples.iter().product(), slice.iter().product());
     scatter(site, source, &find, &Updates { starts: View::dense(&[]), length, stride: Dim::ONE, width, combine })
 }
 
-/// `find` sets `target` to the slice of the data that update `i` goes to.
+/// `find` sets `place` to the slice of the data that update `i` goes to.
 fn scatter(site: &Site<'_>, mut locator: Source<'_>, find: &str, updates: &Updates) -> Option<Vec<Recipe>> {
     let (mut recipe, lines) = (Recipe::default(), updates.starts.dims.iter().product::<Dim>());
-    let copy = mover(site, Buffer::Input(0), Buffer::Output(0)).for_each(&site.output_count(), "y[i] = x[i];");
+    let copy = mover(site, 0, Buffer::Input(0), Buffer::Output(0)).for_each(&site.output_count(), "y[i] = x[i];");
     recipe.add(Kernel { is_copy: true, ..copy });
 
     let count = &lines * &updates.length;
     let targets = recipe.add_scratch(&count * 4);
     locator.writes("targets", "int", targets.clone());
-    recipe.add(
-        locator.for_each(&count, &format!("targets[i] = -1;\ni64 target = 0, index;\n{find}targets[i] = (int)target;")),
-    );
+    recipe.add(locator.for_each(&count, &format!("targets[i] = -1;\n{find}targets[i] = (int)place;")));
 
     let define_keys = |source: &mut Source<'_>| {
         source.reads("targets", "int", targets.clone());
