@@ -81,6 +81,22 @@ fn parts_are_written_where_they_belong_and_read_there() {
 }
 
 #[test]
+fn a_dense_block_of_windows_grows_in_one_buffer() {
+    let block = |s: &mut Sketch| {
+        let x = image(s, 5);
+        let mut parts = vec![conv(s, x, 16, 3, 1)?];
+        for growth in [16, 9, 8] {
+            let all = s.b.concat(&parts, CHANNELS)?;
+            parts.push(conv(s, all, growth, 3, 1)?);
+        }
+        let all = s.b.concat(&parts, CHANNELS)?;
+        let some = some_channels(s, all, 3, 40)?;
+        Ok(vec![conv(s, some, 4, 3, 2)?])
+    };
+    assert_eq!(steps(block), "Conv Conv Conv Conv Conv");
+}
+
+#[test]
 fn a_part_that_cannot_move_is_copied() {
     let joined = |is_output_too: bool| {
         move |s: &mut Sketch| {

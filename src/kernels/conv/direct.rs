@@ -9,7 +9,7 @@ use super::windows::{SomeWindows, Windows};
 use crate::error::Result;
 use crate::kernels::Order;
 use crate::kernels::gemm::{self, Extent, PackedMatrices, Unpacked, Usage};
-use crate::kernels::product::Destination;
+use crate::kernels::product::{Destination, Matrix};
 use crate::kernels::window::WindowAxis;
 use crate::tensor::Tenure;
 use crate::{pool, simd};
@@ -73,12 +73,12 @@ impl Direct {
         }
     }
 
-    pub fn run(&self, axes: &[WindowAxis; 3], input: &[f32], mut out: Destination<'_>) {
+    pub fn run(&self, axes: &[WindowAxis; 3], input: Matrix<'_>, mut out: Destination<'_>) {
         let (Filters { inputs, groups, .. }, [rows, _], columns) = (self.filters, out.size(), self.weights.columns());
         let (level, axes) = (simd::level(), *axes);
         let run_group = |group: usize, pixels: Range<usize>, out: Destination<'_>| {
             let (weights, taken) = (self.weights.panels(group), group * inputs / groups..(group + 1) * inputs / groups);
-            Windows { level, axes, input, channels: inputs, taken, first_pixel: pixels.start }.multiply(weights, out);
+            Windows { level, axes, input, taken, first_pixel: pixels.start }.multiply(weights, out);
         };
         // A wide group is better split among threads by itself, since each then reads only part of its weights.
         if groups == 1 || columns > 2 * rows.min(64) {
@@ -100,7 +100,7 @@ impl Direct {
     pub fn run_some(
         &self,
         axes: &[WindowAxis; 3],
-        input: &[f32],
+        input: Matrix<'_>,
         out: &mut Destination<'_>,
         chosen: &[(usize, usize)],
     ) {
@@ -109,7 +109,7 @@ impl Direct {
         for chosen in chosen.chunk_by(|a, b| a.0 == b.0).flat_map(|group| group.chunks(CHOSEN_PIXELS)) {
             let group = chosen[0].0;
             let taken = group * channels..(group + 1) * channels;
-            let all = Windows { level, axes, input, channels: self.filters.inputs, taken, first_pixel: 0 };
+            let all = Windows { level, axes, input, taken, first_pixel: 0 };
             pool::with_scratch(chosen.len() * columns, |results: &mut [f32]| {
                 let (left, weights) = (SomeWindows { all, chosen }, self.weights.panels(group));
                 gemm::multiply_gathered(&left, weights, Destination::plain(results, columns));

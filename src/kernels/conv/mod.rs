@@ -19,7 +19,7 @@ pub use choice::{FloatAlgorithms, Pin};
 pub use prologue::{ChangedPixels, PixelChange};
 pub use transposed::TransposedConvolution;
 
-use super::product::Destination;
+use super::product::{Destination, Matrix};
 use super::window::WindowAxis;
 use crate::error::Result;
 use direct::Direct;
@@ -64,8 +64,8 @@ enum PackedFilters {
 }
 
 impl Convolution {
-    /// Fills `out`, whose rows give the batch size. It fails only for lack of memory.
-    pub fn run(&self, axes: &[WindowAxis; 3], input: &[f32], out: Destination<'_>) -> Result<()> {
+    /// Both sides have a row for each pixel. It fails only for lack of memory.
+    pub fn run(&self, axes: &[WindowAxis; 3], input: Matrix<'_>, out: Destination<'_>) -> Result<()> {
         let (Self(filters, algorithm), [rows, columns]) = (self, out.float_size());
         if rows == 0 || columns == 0 {
             return Ok(());
@@ -80,9 +80,11 @@ impl Convolution {
         );
         let times = |count, size: fn(&WindowAxis) -> usize| axes.iter().map(size).fold(count, usize::saturating_mul);
         let batch = rows / times(1, |along| along.output);
-        let lens =
-            [times(batch, |along| along.input).saturating_mul(filters.inputs), times(batch, |along| along.output)];
-        assert!([input.len(), rows] == lens && columns == filters.outputs, "the tensors do not fit the window");
+        let sizes = [
+            [times(batch, |along| along.input), filters.inputs],
+            [times(batch, |along| along.output), filters.outputs],
+        ];
+        assert!([input.size(), [rows, columns]] == sizes, "the tensors do not fit the window");
         match algorithm {
             PackedFilters::Direct(direct) => direct.run(axes, input, out),
             PackedFilters::Narrow(narrow) => narrow.run(axes, input, out),

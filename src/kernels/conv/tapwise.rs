@@ -10,7 +10,7 @@ use super::direct::Direct;
 use super::windows::Windows;
 use crate::error::Result;
 use crate::kernels::gemm::{self, Extent, PackedMatrices, Usage};
-use crate::kernels::product::Destination;
+use crate::kernels::product::{Destination, Matrix};
 use crate::kernels::window::WindowAxis;
 use crate::{machine, pool, simd};
 
@@ -37,7 +37,7 @@ impl Tapwise {
         PackedMatrices::filled_by(packing, &copy).map(Self)
     }
 
-    pub fn run(&self, axes: &[WindowAxis; 3], input: &[f32], out: Destination<'_>) {
+    pub fn run(&self, axes: &[WindowAxis; 3], input: Matrix<'_>, out: Destination<'_>) {
         let (level, [rows, outputs]) = (simd::level(), out.size());
         pool::with_scratch(rows * outputs, |sums: &mut [f32]| {
             self.sum(axes, input, sums);
@@ -48,7 +48,7 @@ impl Tapwise {
         });
     }
 
-    fn sum(&self, axes: &[WindowAxis; 3], input: &[f32], out: &mut [f32]) {
+    fn sum(&self, axes: &[WindowAxis; 3], input: Matrix<'_>, out: &mut [f32]) {
         let (level, channels, outputs) = (simd::level(), self.0.depth(), self.0.columns());
         let [planes, lines, pixels] = axes.map(|along| along.output);
         let (batch, line_len) = (out.len() / (planes * lines * pixels * outputs), pixels * outputs);
@@ -65,7 +65,7 @@ impl Tapwise {
             let [(_, deep), (_, down), (_, across)] = tap;
             let (rows, run_len) = (batch * deep.len() * down.len() * across.len(), across.len() * outputs);
             pool::with_scratch(rows * outputs, |products: &mut [f32]| {
-                let windows = Windows { level, axes, input, channels, taken: 0..channels, first_pixel: 0 };
+                let windows = Windows { level, axes, input, taken: 0..channels, first_pixel: 0 };
                 gemm::multiply_gathered(&windows, self.0.panels(index), Destination::plain(products, outputs));
                 pool::for_each_rows(out, line_len, grain(run_len), |range, out| {
                     for (line, out) in range.zip(out.chunks_mut(line_len)) {

@@ -152,13 +152,18 @@ fn check_with(random: &mut Random, case: Case, data: Data) {
         }
         Kind::Transposed => None,
     };
+    // So may the input have, and what lies there must not count.
+    let gap = random.pick(&[0, 0, 1, 16]);
+    let pixel = |at: usize| input[at * inputs..][..inputs].iter().copied().chain(std::iter::repeat_n(f32::NAN, gap));
+    let spaced = Vec::from_iter((0..batch * input_pixels).flat_map(pixel));
+    let image = Matrix::new(&spaced, batch * input_pixels, inputs, inputs + gap);
     match algorithm {
         // Or else the direct algorithm would take over the small images, which are mostly padding.
         Some(PackedFilters::Winograd(winograd)) if matches!(data, Data::Even(None)) => {
-            winograd.run_unguarded(&axes, &input, &mut destination);
+            winograd.run_unguarded(&axes, image, &mut destination);
         }
-        Some(algorithm) => Convolution(filters, algorithm).run(&axes, &input, destination).unwrap(),
-        None => TransposedConvolution::new(&filters, bytes, usage).unwrap().run(&axes, &input, destination),
+        Some(algorithm) => Convolution(filters, algorithm).run(&axes, image, destination).unwrap(),
+        None => TransposedConvolution::new(&filters, bytes, usage).unwrap().run(&axes, image, destination),
     }
     assert!(out.slice().chunks(pitch).all(|pixel| pixel[outputs..].iter().all(|&x| x == GAP)), "{case:?}");
     let values = Vec::from_iter(out.slice().chunks(pitch).flat_map(|pixel| &pixel[..outputs]).copied());
@@ -338,7 +343,13 @@ fn only_outputs_at_risk_are_computed_directly() {
         let [fast, plain] =
             [PackedFilters::Winograd(winograd.unwrap().into()), PackedFilters::Direct(direct())].map(|algorithm| {
                 let mut out = vec![0.0; input.len()];
-                Convolution(filters, algorithm).run(&axes, &input, Destination::plain(&mut out, channels)).unwrap();
+                Convolution(filters, algorithm)
+                    .run(
+                        &axes,
+                        Matrix::new(&input, side * side, channels, channels),
+                        Destination::plain(&mut out, channels),
+                    )
+                    .unwrap();
                 out
             });
         let pixels = fast.chunks(channels).zip(plain.chunks(channels)).enumerate();

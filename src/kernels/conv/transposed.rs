@@ -84,7 +84,7 @@ impl TransposedConvolution {
     }
 
     /// Fills `out`, whose rows give the batch size. Here the padding is what is cut off the output.
-    pub fn run(&self, axes: &[WindowAxis; 3], input: &[f32], mut out: Destination<'_>) {
+    pub fn run(&self, axes: &[WindowAxis; 3], input: Matrix<'_>, mut out: Destination<'_>) {
         let (level, [rows, outputs]) = (simd::level(), out.size());
         if rows == 0 || outputs == 0 {
             return;
@@ -169,7 +169,7 @@ struct PhaseRun<'a> {
     level: simd::Level,
     axes: &'a [WindowAxis; 3],
     placed: [(usize, WindowAxis); 3],
-    input: &'a [f32],
+    input: Matrix<'a>,
     out: &'a Destination<'a>,
 }
 
@@ -190,14 +190,12 @@ impl PhaseRun<'_> {
             let mut block = Destination::plain(sums, outputs);
             match &self.phase.weights {
                 PhaseWeights::Depthwise(filter) => {
-                    let input = Matrix::new(input, input.len() / inputs, inputs, inputs);
                     filter.run_pixels(level, &axes, input, pixels.start, block);
                 }
                 PhaseWeights::Groups(weights) => {
                     for group in 0..groups {
                         let taken = group * channels..(group + 1) * channels;
-                        let windows =
-                            Windows { level, axes, input, channels: inputs, taken, first_pixel: pixels.start };
+                        let windows = Windows { level, axes, input, taken, first_pixel: pixels.start };
                         let own = block.part(0..pixels.len(), group * columns..(group + 1) * columns);
                         windows.multiply(weights.panels(group), own);
                     }

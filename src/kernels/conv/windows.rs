@@ -13,9 +13,8 @@ use crate::simd::{self, Isa, Level};
 pub(super) struct Windows<'a> {
     pub level: Level,
     pub axes: [WindowAxis; 3],
-    pub input: &'a [f32],
-    /// The channels of a pixel of the input, and those among them that the windows take.
-    pub channels: usize,
+    /// A row for each pixel, and the channels that the windows take.
+    pub input: Matrix<'a>,
     pub taken: Range<usize>,
     /// The output pixel, counted over the whole batch, that is row zero.
     pub first_pixel: usize,
@@ -27,15 +26,11 @@ impl Windows<'_> {
         let is_pointwise = |along: &WindowAxis| {
             [along.kernel, along.stride] == [1; 2] && along.input == along.output && along.pad_before == 0
         };
-        if self.channels == 0 || !self.axes.iter().all(is_pointwise) {
+        if self.taken.is_empty() || !self.axes.iter().all(is_pointwise) {
             return gemm::multiply_gathered(self, weights, out);
         }
-        let pixels = Matrix::new(self.input, self.input.len() / self.channels, self.channels, self.channels);
-        gemm::multiply(
-            pixels.part(self.first_pixel..self.first_pixel + out.size()[0], self.taken.clone()),
-            weights,
-            out,
-        );
+        let pixels = self.first_pixel..self.first_pixel + out.size()[0];
+        gemm::multiply(self.input.part(pixels, self.taken.clone()), weights, out);
     }
 }
 
@@ -92,9 +87,11 @@ impl Windows<'_> {
         let [planes, lines, pixels] = self.axes;
         let (image, plane, line) =
             (line / lines.output / planes.output, line / lines.output % planes.output, line % lines.output);
+        let (channels, dense) = (self.input.size()[1], self.input.as_slice());
         // A run is as many taps as lie side by side in the input.
-        let run_taps = if pixels.dilation == 1 && self.taken.len() == self.channels { pixels.kernel } else { 1 };
-        let (run_len, input_line_len) = (run_taps * self.taken.len(), pixels.input * self.channels);
+        let are_adjacent = pixels.dilation == 1 && self.taken.len() == channels && dense.is_some();
+        let run_taps = if are_adjacent { pixels.kernel } else { 1 };
+        let (run_len, input_line_len) = (run_taps * self.taken.len(), pixels.input * channels);
         let (first_tap, mut skipped) = (depth.start / run_len * run_taps, depth.start % run_len);
         let mut tap = [
             first_tap / pixels.kernel / lines.kernel,
@@ -104,20 +101,29 @@ impl Windows<'_> {
         let mut done = 0;
         while done < depth.len() {
             let len = (run_len - skipped).min(depth.len() - done);
-            let source = match (planes.input_at(plane, tap[0]), lines.input_at(line, tap[1])) {
-                (Some(plane), Some(line)) => {
-                    &self.input[((image * planes.input + plane) * lines.input + line) * input_line_len..]
-                        [..input_line_len]
+            let first = planes.input_at(plane, tap[0]).zip(lines.input_at(line, tap[1]));
+            let first = first.map(|(plane, line)| (image * planes.input + plane) * lines.input + line);
+            let (left, channel) = (
+                pixels.origin(outputs.start) + (tap[2] * pixels.dilation) as isize,
+                (self.taken.start + skipped) as isize,
+            );
+            // SAFETY: the run lies within the row, and what it spills is overwritten by the next or is spare.
+            unsafe {
+                if let Some(values) = dense {
+                    let source = first.map_or(&[][..], |line| &values[line * input_line_len..][..input_line_len]);
+                    let mut start = left * channels as isize + channel;
+                    for row in 0..outputs.len() {
+                        copy_run(isa, source, start, len, to.add(row * stride + done));
+                        start += (pixels.stride * channels) as isize;
+                    }
+                } else {
+                    for row in 0..outputs.len() {
+                        let at = (left + (row * pixels.stride) as isize) as usize;
+                        let pixel = first.filter(|_| at < pixels.input).map(|line| line * pixels.input + at);
+                        let source = pixel.map_or(&[][..], |pixel| self.input.row(pixel));
+                        copy_run(isa, source, channel, len, to.add(row * stride + done));
+                    }
                 }
-                _ => &[],
-            };
-            let mut start = (pixels.origin(outputs.start) + (tap[2] * pixels.dilation) as isize)
-                * self.channels as isize
-                + (self.taken.start + skipped) as isize;
-            for row in 0..outputs.len() {
-                // SAFETY: the run lies within the row, and what it spills is overwritten by the next or is spare.
-                unsafe { copy_run(isa, source, start, len, to.add(row * stride + done)) };
-                start += (pixels.stride * self.channels) as isize;
             }
             (done, skipped) = (done + len, 0);
             tap[2] += run_taps;

@@ -65,6 +65,22 @@ impl<'a, T> Matrix<'a, T> {
         self.part(rows, 0..self.columns)
     }
 
+    /// The first row and each that is a multiple of `step` further.
+    #[inline]
+    pub fn every(&self, step: usize) -> Self {
+        Self { rows: self.rows.div_ceil(step), pitch: self.pitch.wrapping_mul(step), ..*self }
+    }
+
+    /// All values, unless there are gaps between the rows.
+    #[inline]
+    pub fn as_slice(&self) -> Option<&'a [T]> {
+        match self.rows * self.columns {
+            0 => Some(&[]),
+            // SAFETY: the constructors vouch for each row, and these follow each other.
+            len => (self.pitch == self.columns).then(|| unsafe { std::slice::from_raw_parts(self.start, len) }),
+        }
+    }
+
     #[inline]
     pub fn row(&self, row: usize) -> &'a [T] {
         assert!(row < self.rows);

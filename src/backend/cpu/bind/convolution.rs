@@ -2,23 +2,37 @@
 
 use super::product::{all_rows, result_rows};
 use super::window::{axes_of, in_three_axes, output_size};
-use crate::backend::cpu::kernel::{Binding, Kernel, Site};
+use crate::backend::cpu::kernel::{Binding, Call, Kernel, Site};
 use crate::backend::cpu::node_options;
 use crate::error::Result;
 use crate::ir::ops::{Product, ProductForm, WeightFormat};
 use crate::kernels::conv::{Filters, FloatAlgorithms, Pin, TransposedConvolution};
 use crate::kernels::depthwise::Depthwise;
 use crate::kernels::gemm::Usage;
+use crate::kernels::product::Matrix;
 use crate::kernels::window::WindowAxis;
 use crate::machine::Tuned;
-use crate::plan::nominal;
+use crate::plan::{Access, Side, nominal};
 use crate::tensor::DType;
 
 pub(super) const BINDINGS: &[Binding] = &[
-    Binding::new(|site| matches!(form_of(site), Some(ProductForm::ConvTranspose(_))), transposed).with(result_rows),
+    Binding::new(|site| matches!(form_of(site), Some(ProductForm::ConvTranspose(_))), transposed).with(wide_rows),
     Binding::new(is_depthwise, depthwise).with(all_rows),
-    Binding::new(is_dense, dense).with(result_rows),
+    Binding::new(is_dense, dense).with(wide_rows),
 ];
+
+/// Pixels of a few channels are read several to a vector, which repays a copy without gaps.
+fn wide_rows(site: &Site<'_>, side: Side) -> Access {
+    const LEAST_CHANNELS: usize = 8;
+    let is_wide = site.dims(0).last().is_some_and(|channels| nominal(channels) >= LEAST_CHANNELS);
+    if is_wide { all_rows(site, side) } else { result_rows(site, side) }
+}
+
+/// The first input, with a row for each pixel.
+fn pixels<'a>(call: &Call<'a, '_>) -> Matrix<'a> {
+    let (&channels, outer) = call.inputs[0].shape().split_last().expect("an image has channels");
+    call.matrix(0, [outer.iter().product(), channels])
+}
 
 fn form_of(site: &Site<'_>) -> Option<ProductForm> {
     let op = site
@@ -70,7 +84,8 @@ fn dense(site: &Site<'_>) -> Result<Kernel> {
             )?,
         };
         call.algorithm.set(Some(convolution.algorithm()));
-        steps.write(&mut call, |out| convolution.run(&axes, input.as_slice(), out))
+        let input = pixels(&call);
+        steps.write(&mut call, |out| convolution.run(&axes, input, out))
     }))
 }
 
@@ -86,7 +101,7 @@ fn depthwise(site: &Site<'_>) -> Result<Kernel> {
     Ok(Kernel::new(move |mut call| {
         let shape = call.inputs[0].shape();
         let axes @ [depth, height, width] = axes_of(&op.window, shape, call.outputs[0].shape(), call.bindings)?;
-        let input = call.matrix(0, [shape[..shape.len() - 1].iter().product(), groups]);
+        let input = pixels(&call);
         let filter = match &packed {
             Some(packed) => packed,
             None => &pack(call.inputs[1].as_slice()),
@@ -113,7 +128,8 @@ fn transposed(site: &Site<'_>) -> Result<Kernel> {
             Some(packed) => packed,
             None => &TransposedConvolution::new(&filters(&form, weights.shape()), weights.bytes(), Usage::once(order))?,
         };
-        steps.write(&mut call, |out| convolution.run(&axes, input.as_slice(), out));
+        let input = pixels(&call);
+        steps.write(&mut call, |out| convolution.run(&axes, input, out));
         Ok(())
     }))
 }

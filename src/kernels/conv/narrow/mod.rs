@@ -16,7 +16,7 @@ use super::Filters;
 use super::direct::Direct;
 use crate::error::Result;
 use crate::kernels::lanes;
-use crate::kernels::product::{Destination, Workload};
+use crate::kernels::product::{Destination, Matrix, Workload};
 use crate::kernels::window::WindowAxis;
 use crate::simd::{self, Isa, Level, MAX_LANES};
 use crate::tensor::WeightStorage;
@@ -100,22 +100,22 @@ impl Narrow {
         Ok(Self { level, slabs, depth, strips, weights, picks })
     }
 
-    pub fn run(&self, axes: &[WindowAxis; 3], input: &[f32], out: Destination<'_>) {
+    pub fn run(&self, axes: &[WindowAxis; 3], input: Matrix<'_>, out: Destination<'_>) {
         let (count, &[_, lines, pixels], [rows, columns]) = (self.slabs.count, axes, out.size());
         let sizes = [rows / lines.output / pixels.output, lines.output, pixels.output];
         let (work, weight_bytes) =
             (machine::multiplying((rows * columns).saturating_mul(self.depth)), size_of_val(self.weights.values()));
+        let input_bytes = input.size().iter().product::<usize>() * size_of::<f32>();
         // Threads share whichever is smaller, the weights or the input.
         let threads = machine::threads_for(work / 2.0);
-        let cuts =
-            self.cuts(sizes, axes, if count >= threads && weight_bytes > size_of_val(input) { 1 } else { threads });
+        let cuts = self.cuts(sizes, axes, if count >= threads && weight_bytes > input_bytes { 1 } else { threads });
         let (boxes, largest) = (cuts.iter().product(), [0, 1, 2].map(|axis| sizes[axis].div_ceil(cuts[axis])));
         let workload = Workload {
             rows: boxes,
             panels: count,
             tile_rows: 1,
             row_cycles: work / boxes as f32,
-            preparing: machine::prefetching(size_of_val(input) as f32 / boxes as f32),
+            preparing: machine::prefetching(input_bytes as f32 / boxes as f32),
             row_bytes: 0,
             weight_bytes,
             block_tiles: 1..=boxes,
@@ -154,7 +154,7 @@ impl Narrow {
 struct NarrowRun<'a> {
     layer: &'a Narrow,
     axes: &'a [WindowAxis; 3],
-    input: &'a [f32],
+    input: Matrix<'a>,
     out: Destination<'a>,
     /// The planes, lines and pixels of the largest block.
     largest: [usize; 3],
@@ -238,7 +238,7 @@ impl NarrowRun<'_> {
     /// Copies what a block reads of one slab, with zeros for padding.
     #[inline(always)]
     fn stage<I: Isa>(&self, isa: I, [planes, lines, pixels]: &[Range<usize>; 3], slab: usize, room: &mut Room<'_>) {
-        let ([deep, down, across], Slabs { count, inputs, .. }) = (self.axes, self.layer.slabs);
+        let ([deep, down, across], Slabs { inputs, .. }) = (self.axes, self.layer.slabs);
         let (left, width) = (across.origin(pixels.start), across.reach(pixels.len()));
         let [start, end] = [0, across.input as isize].map(|edge| (edge - left).clamp(0, width as isize) as usize);
         for (z, plane) in planes.clone().enumerate() {
@@ -251,23 +251,23 @@ impl NarrowRun<'_> {
                     continue;
                 }
                 let first = ((image * deep.input + plane) * down.input + line) * across.input;
-                let from = &self.input[((first + (left + start as isize) as usize) * count + slab) * inputs..];
+                let first = first + (left + start as isize) as usize;
+                let from = self.input.part(first..first + end - start, slab * inputs..(slab + 1) * inputs);
                 let (before, to) = to.split_at_mut(start * inputs);
                 let (to, after) = to.split_at_mut((end - start) * inputs);
                 for border in [before, after].into_iter().flat_map(|border| border.chunks_mut(I::LANES)) {
                     isa.store_partial(border, isa.zero());
                 }
-                if count == 1 {
-                    to.copy_from_slice(&from[..to.len()]);
+                if let Some(values) = from.as_slice() {
+                    to.copy_from_slice(values);
                     continue;
                 }
-                assert!((end - start - 1) * count * inputs + inputs <= from.len());
                 lanes::for_vectors!(I, inputs, |at, len| {
                     for pixel in 0..end - start {
-                        let from = from.as_ptr().wrapping_add(pixel * count * inputs + at);
+                        let from = from.at(pixel, at);
                         // The next slab's channels follow.
                         simd::prefetch_l2(from.wrapping_add(inputs.max(MAX_LANES)));
-                        // SAFETY: the assertion has checked the source, and the slicing the target.
+                        // SAFETY: `part` has checked the source, and the slicing the target.
                         unsafe {
                             lanes::write(
                                 isa,

@@ -17,12 +17,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 
 use super::Tiling;
-use super::maps::{Maps, PERIOD, Pixels, REACH};
+use super::maps::{Maps, PERIOD, REACH};
 use super::on_the_fly::OnTheFly;
 use super::points::LineAlgorithm;
 use super::reliance::Reliance;
 use crate::kernels::accuracy::{ROUNDING, TOLERANCE};
 use crate::kernels::conv::Filters;
+use crate::kernels::product::Matrix;
 use crate::kernels::window::WindowAxis;
 use crate::kernels::{gemm, lanes};
 use crate::machine;
@@ -101,7 +102,7 @@ impl Guard {
         })
     }
 
-    pub(super) fn inspect(&self, tiling: &Tiling, axes: &[WindowAxis; 3], input: &[f32], batch: usize) -> AtRisk {
+    pub(super) fn inspect(&self, tiling: &Tiling, axes: &[WindowAxis; 3], input: Matrix<'_>, batch: usize) -> AtRisk {
         let (level, planes, groups) = (simd::level(), batch * axes[0].output, self.groups.len());
         let pixels = planes * axes[1].output * axes[2].output;
         let vectors = pixels * groups * tiling.pieces.len() * (self.channels.div_ceil(level.lanes()) + 2);
@@ -113,7 +114,7 @@ impl Guard {
             let tiles = window.output.div_ceil(window.dilation).div_ceil(algorithm.outputs);
             let phases = window.dilation.min(window.output);
             let blocks = tiles.div_ceil(BLOCK[index] / algorithm.outputs).max(least_blocks.div_ceil(phases)).min(tiles);
-            let input_pitch = groups * self.channels * if is_vertical { axes[2].input } else { 1 };
+            let input_pitch = if is_vertical { axes[2].input } else { 1 };
             let output_pitch = if is_vertical { axes[2].output } else { 1 };
             GuardAxis { window, algorithm, tiles, phases, blocks, input_pitch, output_pitch }
         };
@@ -152,7 +153,7 @@ struct GuardAxis {
     tiles: usize,
     phases: usize,
     blocks: usize,
-    /// The values from one input to the next, and the pixels from one output to the next.
+    /// The pixels from one input to the next, and from one output to the next.
     input_pitch: usize,
     output_pitch: usize,
 }
@@ -200,7 +201,7 @@ struct Inspection<'a> {
     level: Level,
     axes: &'a [WindowAxis; 3],
     sides: [GuardAxis; 2],
-    input: &'a [f32],
+    input: Matrix<'a>,
     found: Mutex<Vec<(usize, usize)>>,
     most: usize,
     is_hopeless: AtomicBool,
@@ -241,7 +242,8 @@ impl Inspection<'_> {
         found: &mut Vec<(usize, usize)>,
     ) {
         let ([planes, lines, pixels], reliance) = (*self.axes, &self.guard.groups[group]);
-        let plane_len = lines.input * pixels.input * self.guard.groups.len() * self.guard.channels;
+        let (plane_len, channels) =
+            (lines.input * pixels.input, group * self.guard.channels..(group + 1) * self.guard.channels);
         let ([across, along], mut is_first) = (&self.sides, true);
         let (inputs, outputs) = (spans.map(|span| span.inputs), spans.map(|span| span.outputs));
         for (piece, taps) in self.tiling.pieces.iter().zip(&self.guard.taps) {
@@ -251,12 +253,13 @@ impl Inspection<'_> {
             }
             let (rows, top, row_step) = across.inside(spans[0], piece[1]);
             let (columns, left, step) = along.inside(spans[1], piece[2]);
-            let start = (plane / planes.output * planes.input + depth) * plane_len + group * self.guard.channels;
+            let start = (plane / planes.output * planes.input + depth) * plane_len;
             for row in 0..inputs[0] {
                 maps.clear_row(isa, row, inputs[1]);
                 if rows.contains(&row) && !columns.is_empty() {
-                    let values = &self.input[start + top + left + (row - rows.start) * row_step..];
-                    let pixels = Pixels { values, step, channels: self.guard.channels };
+                    let first = start + top + left + (row - rows.start) * row_step;
+                    let pixels =
+                        self.input.part(first..first + (columns.len() - 1) * step + 1, channels.clone()).every(step);
                     maps.sum_channels(isa, row, columns.clone(), pixels, reliance);
                 }
             }
@@ -318,7 +321,7 @@ mod tests {
         match Guard::new(&filters, &tiling, Reliance::of(&plain).unwrap().unwrap()).inspect(
             &tiling,
             &[WindowAxis::UNIT, window, window],
-            &input,
+            Matrix::new(&input, SIDE * SIDE, CHANNELS, CHANNELS),
             1,
         ) {
             AtRisk::Some(pixels) => pixels.len(),

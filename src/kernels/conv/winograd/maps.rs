@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::reliance::Reliance;
 use crate::kernels::lanes::{self, for_vectors};
+use crate::kernels::product::Matrix;
 use crate::simd::{Isa, MAX_LANES};
 
 /// After this many outputs along a line, tiles and vectors start together again.
@@ -14,14 +15,6 @@ pub(super) const REACH: [usize; 2] = [3, 5];
 const MAX_TAPS: usize = 25;
 /// A pixel that is not zero has at least this sum of squares, since smaller ones underflow.
 const LEAST_SQUARES: f32 = 1e-30;
-
-/// Pixels that start `step` apart.
-#[derive(Clone, Copy)]
-pub(super) struct Pixels<'a> {
-    pub values: &'a [f32],
-    pub step: usize,
-    pub channels: usize,
-}
 
 /// All rows are `stride` apart, and end in spare vectors.
 pub(super) struct Maps<'a> {
@@ -72,15 +65,15 @@ impl<'a> Maps<'a> {
         isa: I,
         row: usize,
         columns: Range<usize>,
-        Pixels { values, step, channels }: Pixels<'_>,
+        pixels: Matrix<'_>,
         reliance: &Reliance,
     ) {
-        let last = values[(columns.len() - 1) * step..][..channels].as_ptr();
+        let (last, step, channels) = (pixels.row(columns.len() - 1).as_ptr(), pixels.pitch(), pixels.size()[1]);
         let padded = channels.next_multiple_of(I::LANES);
         let (size_weights, square_weights) = (reliance.sizes[..padded].as_ptr(), reliance.squares[..padded].as_ptr());
         let within = row * self.stride + columns.start..row * self.stride + columns.end + 3;
         let (sizes, squares) = (&mut self.sizes[within.clone()], &mut self.squares[within]);
-        let mut next = values.as_ptr();
+        let mut next = pixels.at(0, 0);
         for (to_sizes, to_squares) in sizes.as_chunks_mut().0.iter_mut().zip(squares.as_chunks_mut().0) {
             // The last pixel stands in for those past it.
             let mut pixels = [next; 4];
@@ -88,7 +81,7 @@ impl<'a> Maps<'a> {
                 (*pixel, next) = (next, if next == last { last } else { next.wrapping_add(step) });
             }
             let [mut sizes, mut squares] = [[isa.zero(); 4]; 2];
-            // SAFETY: the slicing has checked the weights and the last pixel, and no pixel lies past that.
+            // SAFETY: the weights and the last pixel have been checked, and no pixel lies past that.
             for_vectors!(I, channels, |at, count| unsafe {
                 let weights = (isa.read(size_weights.add(at)), isa.read(square_weights.add(at)));
                 for ((size, square), pixel) in sizes.iter_mut().zip(&mut squares).zip(pixels) {

@@ -78,7 +78,7 @@ impl Winograd {
         Ok(Self { tiling, guard, weights, filters, direct })
     }
 
-    pub fn run(&self, axes: &[WindowAxis; 3], input: &[f32], mut out: Destination<'_>) -> Result<()> {
+    pub fn run(&self, axes: &[WindowAxis; 3], input: Matrix<'_>, mut out: Destination<'_>) -> Result<()> {
         let batch = out.size()[0] / axes.iter().map(|window| window.output).product::<usize>();
         let AtRisk::Some(at_risk) = self.guard.inspect(&self.tiling, axes, input, batch) else {
             log::trace!("Winograd leaves a whole convolution to the direct algorithm");
@@ -104,18 +104,18 @@ impl Winograd {
         &self,
         weights: &OnTheFly,
         axes: &[WindowAxis; 3],
-        input: &[f32],
+        input: Matrix<'_>,
         mut out: Destination<'_>,
         chosen: &[(usize, usize)],
     ) {
         let (level, Filters { inputs, outputs, .. }) = (simd::level(), self.filters);
         let depth = inputs * self.filters.taps();
-        let all = Windows { level, axes: *axes, input, channels: inputs, taken: 0..inputs, first_pixel: 0 };
+        let all = Windows { level, axes: *axes, input, taken: 0..inputs, first_pixel: 0 };
         let stride = depth + MAX_LANES;
         pool::with_scratch(chosen.len() * (stride + outputs), |scratch: &mut [f32]| {
             let (windows, results) = scratch.split_at_mut(chosen.len() * stride);
             SomeWindows { all, chosen }.gather(0..chosen.len(), 0..depth, windows, stride);
-            let tiles = ImageTiles::new(&self.tiling, axes, (input, inputs), &mut out);
+            let tiles = ImageTiles::new(&self.tiling, axes, input, &mut out);
             weights.run(&tiles, Some(&Directly::new(windows.chunks(stride).map(|window| &window[..depth]), results)));
             for (sums, &(_, pixel)) in results.chunks_exact_mut(outputs).zip(chosen) {
                 out.part(pixel..pixel + 1, 0..outputs).store_all(level, sums);
@@ -123,8 +123,8 @@ impl Winograd {
         });
     }
 
-    pub fn run_unguarded(&self, axes: &[WindowAxis; 3], input: &[f32], out: &mut Destination<'_>) {
-        let tiles = ImageTiles::new(&self.tiling, axes, (input, self.filters.inputs), out);
+    pub fn run_unguarded(&self, axes: &[WindowAxis; 3], input: Matrix<'_>, out: &mut Destination<'_>) {
+        let tiles = ImageTiles::new(&self.tiling, axes, input, out);
         match &self.weights {
             Spectra::Transformed(packed) => self.run_products(packed, &tiles),
             Spectra::OnTheFly(weights) => weights.run(&tiles, None),

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::points;
 use super::tiling::{Tiling, Variant};
-use crate::kernels::product::Destination;
+use crate::kernels::product::{Destination, Matrix};
 use crate::kernels::window::WindowAxis;
 use crate::kernels::{lanes, math};
 use crate::simd::{self, Isa, Level};
@@ -33,7 +33,7 @@ pub(super) struct ImageTiles<'a> {
     tiling: &'a Tiling,
     planes: WindowAxis,
     sides: [TileAxis; 2],
-    input: &'a [f32],
+    input: Matrix<'a>,
     out: Destination<'a>,
     /// The values in a plane of the input, and the pixels in one of the output.
     plane_lens: [usize; 2],
@@ -117,21 +117,16 @@ macro_rules! with_sizes {
 }
 
 impl<'a> ImageTiles<'a> {
-    /// The input comes with its channel count. Panics unless the sizes agree.
-    pub fn new(
-        tiling: &'a Tiling,
-        axes: &[WindowAxis; 3],
-        (input, inputs): (&'a [f32], usize),
-        out: &'a mut Destination<'_>,
-    ) -> Self {
+    /// Panics unless the sizes agree.
+    pub fn new(tiling: &'a Tiling, axes: &[WindowAxis; 3], input: Matrix<'a>, out: &'a mut Destination<'_>) -> Self {
         let ([planes, height, width], [rows, columns]) = (*axes, out.float_size());
-        let plane_lens = [height.input * width.input * inputs, height.output * width.output];
+        let ([pixels, inputs], pitch) = (input.size(), input.pitch());
+        let plane_lens = [height.input * width.input * pitch, height.output * width.output];
         let batch = rows / (planes.output * plane_lens[1]);
-        assert_eq!(input.len(), batch * planes.input * plane_lens[0]);
+        assert_eq!(pixels, batch * planes.input * height.input * width.input);
         let sides = [0, 1].map(|index| {
             let (axis, algorithm) = (tiling.axes[index], tiling.variant.axes()[index]);
-            let (input_pitch, output_pitch) =
-                if axis == 1 { (width.input * inputs, width.output) } else { (inputs, 1) };
+            let (input_pitch, output_pitch) = if axis == 1 { (width.input * pitch, width.output) } else { (pitch, 1) };
             let (window, outputs) = (axes[axis], algorithm.outputs);
             TileAxis {
                 window,
@@ -143,7 +138,10 @@ impl<'a> ImageTiles<'a> {
         });
         let count = batch * planes.output * sides[0].tiles * sides[1].tiles;
         let level = simd::level();
-        let is_stem = tiling.is_stem(inputs) && planes == WindowAxis::UNIT && [height.stride, width.stride] == [2, 2];
+        let is_stem = tiling.is_stem(inputs)
+            && pitch == inputs
+            && planes == WindowAxis::UNIT
+            && [height.stride, width.stride] == [2, 2];
         Self { level, is_stem, count, tiling, planes, sides, input, out: out.part(0..rows, 0..columns), plane_lens }
     }
 
@@ -224,11 +222,16 @@ impl<'a> ImageTiles<'a> {
             let position = (self.planes.origin(plane % output) + (piece[0] * dilation) as isize) as usize;
             (plane, rows) = if position < input { (plane / output * input + position, rows) } else { (0, [false; PY]) };
         }
-        let start = self.input.as_ptr().wrapping_add(plane * self.plane_lens[0] + channels.start);
+        let start = self.input.at(0, channels.start).wrapping_add(plane * self.plane_lens[0]);
         let start = start.wrapping_offset(top.wrapping_mul(across.input_pitch as isize));
         let steps = self.sides.map(|side| (side.window.stride * side.window.dilation).wrapping_mul(side.input_pitch));
         let span = (PX - 1) * along.window.stride * along.window.dilation;
         let reach = (PY - 1) * steps[0] + (PX - 1) * steps[1] + channels.len().next_multiple_of(I::LANES);
+        // A last vector may reach into the next pixel, but not into a gap, which another thread may be writing.
+        let (is_whole, dense) = (channels.len().is_multiple_of(I::LANES), self.input.as_slice().unwrap_or(&[]));
+        let may_read = |corner: *const f32| {
+            is_whole || !dense.is_empty() && corner.wrapping_add(reach) <= dense.as_ptr_range().end
+        };
 
         for left in line.lefts {
             let left = along.window.origin(left) + (piece[2] * along.window.dilation) as isize;
@@ -238,7 +241,7 @@ impl<'a> ImageTiles<'a> {
             // SAFETY: only values inside the input are read, and the caller vouches for the slots.
             unsafe {
                 // Lanes past the channels are never used, so they may hold anything.
-                if is_inside && corner.wrapping_add(reach) <= self.input.as_ptr_range().end {
+                if is_inside && may_read(corner) {
                     for at in at_vectors {
                         transform::<I, PY, PX>(
                             isa,
@@ -292,14 +295,16 @@ impl<'a> ImageTiles<'a> {
             tile.plane * self.plane_lens[0] + top as usize * across.input_pitch + left as usize * along.input_pitch;
         let steps = [2 * across.input_pitch, 2 * along.input_pitch];
         let (upper, to_lower) = (isa.first_lanes(steps[1]), across.input_pitch - steps[1]);
-        if corner + (PY - 1) * steps[0] + (PX - 1) * steps[1] + to_lower + I::LANES > self.input.len() {
+        if corner + (PY - 1) * steps[0] + (PX - 1) * steps[1] + to_lower + I::LANES
+            > self.input.as_slice().map_or(0, <[f32]>::len)
+        {
             return false;
         }
         // SAFETY: the last read has been checked, and the caller vouches for the slots.
         unsafe {
             transform::<I, PY, PX>(
                 isa,
-                self.input.as_ptr().add(corner),
+                self.input.at(0, 0).add(corner),
                 steps,
                 slots.start,
                 slots.slot_len,
