@@ -257,19 +257,18 @@ unsafe fn copy_wide_plane(level: Level, from: *const u8, to: *mut u8, rows: Axis
         if !is_transpose || rows.len.min(columns.len) < SIDE {
             return copy_plane::<u64>(level, from, to, rows, columns);
         }
-        simd::dispatch!(level, |_isa| for row in starts(rows.len) {
+        for row in starts(rows.len) {
             for column in starts(columns.len) {
-                let mut square = [[0; SIDE]; SIDE];
-                for (at, line) in (column..).zip(&mut square) {
-                    let start = from.cast::<u64>().offset(at * columns.strides[FROM] + row);
-                    *line = start.cast::<[u64; SIDE]>().read_unaligned();
-                }
-                for at in 0..SIDE {
-                    let start = to.cast::<u64>().offset((row + at as isize) * rows.strides[TO] + column);
-                    start.cast::<[u64; SIDE]>().write_unaligned(square.map(|line| line[at]));
+                let from = from.cast::<u64>().offset(column * columns.strides[FROM] + row);
+                let to = to.cast::<u64>().offset(row * rows.strides[TO] + column);
+                for y in 0..SIDE as isize {
+                    for x in 0..SIDE as isize {
+                        let element = from.offset(x * columns.strides[FROM] + y).read_unaligned();
+                        to.offset(y * rows.strides[TO] + x).write_unaligned(element);
+                    }
                 }
             }
-        });
+        }
     }
 }
 
