@@ -25,7 +25,7 @@ def blocks(name: str, columns: int, depth: int) -> tuple[Array, Array]:
     """The codes, two to a byte, and a scale for each block."""
     random = generator(name)
     codes = random.integers(0, 256, (columns, depth // BLOCK, BLOCK // 2), np.uint8)
-    return codes, np.float32(random.uniform(-0.25, 0.25, codes.shape[:2]) / depth**0.5)
+    return codes, (random.uniform(-0.25, 0.25, codes.shape[:2]) / depth**0.5).astype(np.float32)
 
 
 def matrix(name: str, columns: int, depth: int) -> Array:
@@ -109,7 +109,7 @@ class Decoder:
             => (float[batch_size, 1, {self.vocabulary}] logits, {caches("present", "total_sequence_length")})
             {{ {" ".join(nodes)} }}""")
         model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
-        return model.SerializeToString()
+        return bytes(model.SerializeToString())
 
     def as_module(self) -> Any:
         import torch

@@ -74,7 +74,6 @@ def tokens_per_second(loop: Loop, tokens: list[int]) -> float:
     return STEPS / seconds_of(loop.step, STEPS)
 
 
-@torch.no_grad()
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benches.gpu.decoding", description=__doc__)
     parser.add_argument("--backend", default="CUDA", help="the kind of device")
@@ -82,6 +81,7 @@ def main() -> int:
     parser.add_argument("--lock", type=Path, help=HELP)
     parser.add_argument("--tiny", action="store_true", help="shrink the model, to try the benchmark on a CPU")
     arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
     lock, decoder = TimingLock(arguments.lock), TINY if arguments.tiny else Decoder()
     tokens = np.random.default_rng(0).integers(decoder.vocabulary, size=max(CONTEXTS)).tolist()
     ours = Ours(InferenceSession(decoder.as_onnx(), backend=arguments.backend))
