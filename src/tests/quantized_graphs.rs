@@ -206,7 +206,7 @@ fn a_product_of_two_activations_takes_integers_if_its_result_is_quantized() {
     let scores = |columns: Option<usize>, is_quantized: bool| {
         steps(|s| {
             let (rows, columns) = (s.size(), columns.map_or_else(|| s.size(), Dim::from));
-            let [q, k] = [[3.into(), rows, 11.into()], [3.into(), 11.into(), columns]].map(|dims| s.input(dims));
+            let [q, k] = [[3.into(), rows, 35.into()], [3.into(), 35.into(), columns]].map(|dims| s.input(dims));
             let (q, k) = (round_trip(s, q, 1.0 / 64.0, -3.0)?, round_trip(s, k, 1.0 / 32.0, 9.0)?);
             let y = s.b.matmul(q, k)?;
             if is_quantized { round_trip(s, y, 1.0 / 16.0, 5.0) } else { Ok(y) }
@@ -215,6 +215,7 @@ fn a_product_of_two_activations_takes_integers_if_its_result_is_quantized() {
     for columns in [None, Some(77)] {
         assert!(scores(columns, true).contains("IntegerMatMul") && !scores(columns, false).contains("IntegerMatMul"));
     }
+    assert!(!scores(Some(3), true).contains("IntegerMatMul"));
 }
 
 #[test]

@@ -6,12 +6,16 @@ use crate::ir::ops::{
 };
 use crate::ir::{Node, ValueId};
 use crate::opt::{Rewriter, Rule};
+use crate::plan::nominal;
 use crate::tensor::{DType, Dim};
 
 pub(super) const RULES: &[Rule] = &[of_centered_bytes, of_dequantized_bytes, of_two_activations, skip_round_trip];
 
 /// This many products of centered bytes cannot overflow 32 bits.
 const SAFE_DEPTH: usize = i32::MAX as usize / (255 * 255);
+
+/// With fewer multiplications in each matrix of a stack, packing it costs more than integers save.
+const LEAST_VARYING_PRODUCT: usize = 1 << 17;
 
 /// The form of a plain product, and the axis of its weights that output channels run along.
 fn form_of(g: &Rewriter, node: &Node) -> Option<(ProductForm, usize)> {
@@ -74,10 +78,13 @@ fn of_dequantized_bytes(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     on_bytes(g, node, false)
 }
 
-/// A product of two activations takes integers if its result is quantized. Otherwise attention may take it in floats.
+/// A large product of two activations takes integers if its result is quantized. Otherwise attention may take it in floats.
 fn of_two_activations(g: &mut Rewriter, node: &Node) -> Option<ValueId> {
     let (quantize, sums) = (node.op::<Quantize>()?, node.inputs[0]);
     let product = g.producer(sums).filter(|product| product.op::<MatMul>().is_some() && g.has_one_use(sums))?.clone();
+    let (left, result) = (g.dims(product.inputs[0]), g.dims(sums));
+    let multiplications = result.iter().rev().take(2).chain(left.last()).map(nominal).fold(1, usize::saturating_mul);
+    (multiplications >= LEAST_VARYING_PRODUCT).then_some(())?;
     g.set_origin(product.origin.clone());
     let sums = on_bytes(g, &product, true);
     g.set_origin(node.origin.clone());

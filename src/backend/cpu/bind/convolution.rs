@@ -23,7 +23,7 @@ pub(super) const BINDINGS: &[Binding] = &[
 
 /// Pixels of a few channels are read several to a vector, which repays a copy without gaps.
 fn wide_rows(site: &Site<'_>, side: Side) -> Access {
-    const LEAST_CHANNELS: usize = 8;
+    const LEAST_CHANNELS: usize = 16;
     let is_wide = site.dims(0).last().is_some_and(|channels| nominal(channels) >= LEAST_CHANNELS);
     if is_wide { all_rows(site, side) } else { result_rows(site, side) }
 }

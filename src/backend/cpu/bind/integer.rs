@@ -51,6 +51,15 @@ fn pack(
     IntegerConvolution::new(Microkernel::fastest(1), &IntegerFilters { bytes, zero_points, ..filters }, tenure)
 }
 
+fn pack_all(
+    form: &ProductForm,
+    weights: TensorView<'_>,
+    zero_points: &[u8],
+    tenure: Tenure,
+) -> Result<Vec<IntegerConvolution>> {
+    (0..matrix_count(form, weights.shape())).map(|matrix| pack(form, weights, zero_points, matrix, tenure)).collect()
+}
+
 fn matrix_count(form: &ProductForm, shape: &[usize]) -> usize {
     RightSide::of(form, shape).stack.iter().product()
 }
@@ -73,8 +82,7 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
             }
             _ => {
                 packed = site.pack(Product::WEIGHTS, (&form, key), |weights| {
-                    let one = |matrix| pack(&form, weights.view()?, zero_points.bytes(), matrix, Tenure::Lasting);
-                    (0..matrix_count(&form, weights.shape())).map(one).collect::<Result<Vec<_>>>()
+                    pack_all(&form, weights.view()?, zero_points.bytes(), Tenure::Lasting)
                 })?
             }
         }
@@ -83,9 +91,14 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
         let (&[x, weights, zero_point, zero_points, offsets, ..], size) = (call.inputs, call.output_size()) else {
             unreachable!("the format has these inputs")
         };
-        let lasting: &[IntegerConvolution] = match (&tuned, &packed) {
+        let (right, count) = (RightSide::of(&form, weights.shape()), matrix_count(&form, weights.shape()));
+        let stacks = (count > 1).then(|| Stacks::of(&call, right));
+        let is_broadcast = stacks.as_ref().is_some_and(|stacks| size[0] > count * stacks.rows);
+        // A matrix that varies and serves one product is packed by the thread that multiplies it.
+        let ready: &[IntegerConvolution] = match (&tuned, &packed) {
             (Some(tuned), _) => std::slice::from_ref(tuned.get(output_size(call.outputs[0].shape()))?),
             (_, Some(packed)) => packed,
+            _ if is_broadcast => &pack_all(&form, weights, zero_points.bytes(), Tenure::OneCall)?,
             _ => &[],
         };
         let axes = match form.window() {
@@ -93,15 +106,14 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
             None => [WindowAxis::UNIT; 3],
         };
         let multiply = |left: &[u8], matrix: usize, out: Destination<'_>| {
-            let weights = match lasting.get(matrix) {
+            let weights = match ready.get(matrix) {
                 Some(weights) => weights,
                 None => &pack(&form, weights, zero_points.bytes(), matrix, Tenure::OneCall)?,
             };
             weights.run(&axes, codes(left, &zero_point), offsets.as_slice(), out);
             Ok(weights.algorithm())
         };
-        let (list, right, algorithm) = (steps.of(&call, size), RightSide::of(&form, weights.shape()), call.algorithm);
-        let stacks = (matrix_count(&form, weights.shape()) > 1).then(|| Stacks::of(&call, right));
+        let (list, algorithm) = (steps.of(&call, size), call.algorithm);
         let out = call.destination(size, steps.outcome).with_steps(&list, 0);
         // Under a single matrix, the whole stack on the left is one product.
         let Some(stacks) = stacks else { return multiply(x.bytes(), 0, out).map(|name| algorithm.set(Some(name))) };
