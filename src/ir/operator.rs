@@ -128,7 +128,7 @@ impl dyn Operator {
     pub fn computes_on_floats(&self) -> bool {
         use super::ops::*;
         any_of!(self: Unary, Binary, MatMul, Conv, ConvTranspose, Pool, Reduce, Softmax, LayerNorm, GroupMoments, Attention)
-            || any_of!(self: Cumulative, Determinant, Inverse, GridSample, RoiPool, Rotate, BoundedAttention)
+            || any_of!(self: Cumulative, Determinant, Inverse, GridSample, RoiPool, Rotate, BoundedAttention, OverlapAdd)
             || self.downcast::<Resize>().is_some_and(|op| !matches!(op.filter, Filter::Nearest(_)))
             || self.downcast::<ScatterElements>().is_some_and(|op| op.combine.is_some())
             || self.downcast::<ScatterND>().is_some_and(|op| op.combine.is_some())

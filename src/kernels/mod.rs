@@ -31,6 +31,7 @@ pub mod math;
 pub mod max_pool;
 pub mod moments;
 pub mod norm;
+pub mod overlap_add;
 pub mod pad;
 pub mod places;
 pub mod pooling;

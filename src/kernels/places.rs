@@ -1,5 +1,7 @@
 //! Gathering and scattering by an index for each element, or by tuples of indices. Indices may count from the end.
 
+#![allow(unsafe_code, reason = "tasks scatter into different lines of one output")]
+
 use std::ops::Range;
 
 use parking_lot::Mutex;
@@ -9,11 +11,13 @@ use super::walk::{Axis, Walk, contiguous_strides, pieces};
 use crate::error::Result;
 use crate::ir::ops::wrap_index;
 use crate::machine;
-use crate::pool;
+use crate::pool::{self, SharedOutput};
 use crate::tensor::Element;
 
 /// How many places are worked out at a time.
 const BATCH: usize = 512;
+/// Threads that scatter by columns take at least this many, so that they seldom share a cache line.
+const STRIP: usize = 128;
 
 /// The slices of a row-major tensor that some indices name, in order.
 pub struct Places<'a> {
@@ -41,6 +45,7 @@ enum Scheme<'a> {
 impl<'a> Places<'a> {
     /// Each index replaces its own coordinate along `axis`.
     pub fn of_elements(shape: &[usize], axis: usize, index_shape: &[usize], indices: &'a [i64]) -> Self {
+        assert!((0..shape.len()).all(|own| own == axis || index_shape[own] <= shape[own]), "the indices do not fit");
         let (mut strides, mut rows) = (contiguous_strides(shape), Walk::default());
         let stride = std::mem::take(&mut strides[axis]) as usize;
         index_shape.iter().zip(strides).for_each(|(&len, stride)| rows.push(Axis { len, strides: [stride] }));
@@ -112,6 +117,9 @@ impl<'a> Places<'a> {
         if updates.is_empty() {
             return Ok(());
         }
+        if let Scheme::Elements { ref rows, columns, len, stride } = self.scheme {
+            return self.scatter_elements(rows, columns, [len, stride], updates, data, merge);
+        }
         pool::with_scratch(self.count, |places| {
             self.locate(0, places)?;
             let len = self.slice_len;
@@ -136,6 +144,40 @@ impl<'a> Places<'a> {
             });
             Ok(())
         })
+    }
+
+    /// Only updates in one line along the indexed axis can meet, so threads take whole lines.
+    fn scatter_elements<T: Element>(
+        &self,
+        rows: &Walk<1>,
+        columns: Axis<1>,
+        [len, stride]: [usize; 2],
+        updates: &[T],
+        data: &mut [T],
+        merge: impl Fn(T, T) -> T + Sync,
+    ) -> Result<()> {
+        check_all(self.indices, len)?;
+        let (data, step) = (SharedOutput::new(data), columns.strides[0] as usize);
+        let scatter = |own_rows: Range<usize>, own_columns: Range<usize>| {
+            let mut first = own_rows.start * columns.len;
+            rows.visit(own_rows, |[row]| {
+                let own = first + own_columns.start..first + own_columns.end;
+                let mut line = row as usize + own_columns.start * step;
+                for (&index, &new) in self.indices[own.clone()].iter().zip(&updates[own]) {
+                    // SAFETY: the index has been checked, so the element lies in a line of this task.
+                    let old = unsafe { &mut data.slice(line + from_start(index, len) * stride, 1)[0] };
+                    (*old, line) = (merge(*old, new), line + step);
+                }
+                first += columns.len;
+            });
+        };
+        let (height, grain) = (rows.positions(), |updates: usize| machine::grain(4.0 * updates as f32));
+        if step == 0 {
+            pool::for_each_range(height, grain(columns.len), |own| scatter(own, 0..columns.len));
+        } else {
+            pool::for_each_range(columns.len, grain(height).max(STRIP), |own| scatter(0..height, own));
+        }
+        Ok(())
     }
 
     /// Writes the places from number `first` on, counted in slices.
@@ -172,15 +214,29 @@ impl<'a> Places<'a> {
     }
 }
 
+/// The position that an index names, which is `len` or more if it names none.
+#[inline(always)]
+fn from_start(index: i64, len: usize) -> usize {
+    (index as usize).wrapping_add(if index < 0 { len } else { 0 })
+}
+
+/// Fails on the first index that lies outside an axis of `len`.
+fn check_all(indices: &[i64], len: usize) -> Result<()> {
+    let all_inside = crate::simd::dispatch!(crate::simd::level(), |_isa| {
+        indices.iter().fold(true, |all, &index| all & (from_start(index, len) < len))
+    });
+    if all_inside { Ok(()) } else { indices.iter().try_for_each(|&index| wrap_index(index, len).map(drop)) }
+}
+
 /// Writes the positions that `indices` name on an axis of `len`, or fails on one that lies outside it.
 pub fn resolve(indices: &[i64], len: usize, positions: &mut [usize]) -> Result<()> {
     let all_inside = crate::simd::dispatch!(crate::simd::level(), |_isa| {
         let mut all_inside = true;
         for (position, &index) in positions.iter_mut().zip(indices) {
-            *position = (index as usize).wrapping_add(if index < 0 { len } else { 0 });
+            *position = from_start(index, len);
             all_inside &= *position < len;
         }
         all_inside
     });
-    if all_inside { Ok(()) } else { indices.iter().try_for_each(|&index| wrap_index(index, len).map(drop)) }
+    if all_inside { Ok(()) } else { check_all(indices, len) }
 }

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 
 use super::gather;
 use super::lanes::{self, for_vectors};
+use super::scalar::Scalar;
 use crate::machine;
 use crate::pool;
 use crate::simd::{self, Isa, Level};
@@ -63,9 +64,14 @@ impl Taps {
             for (outer, within, done) in super::walk::pieces(slices, self.output_len()) {
                 let input = &input[outer * self.input_len * inner..];
                 let ends = self.starts[within.start..=within.end].windows(2);
-                for (out, taps) in out[done * inner..].chunks_exact_mut(inner).zip(ends.map(|ends| ends[0]..ends[1])) {
-                    blend_doubles(&self.positions[taps.clone()], &self.exact_weights[taps], input, out);
-                }
+                simd::dispatch!(simd::level(), |isa| for (out, ends) in
+                    out[done * inner..].chunks_exact_mut(inner).zip(ends)
+                {
+                    match (&self.positions[ends[0]..ends[1]], &self.exact_weights[ends[0]..ends[1]], out) {
+                        (&[a, b], &[of_a, of_b], [only]) => *only = input[a] * of_a + input[b] * of_b,
+                        (positions, weights, out) => f64::blend(isa, positions, weights, input, out),
+                    }
+                });
             }
         });
     }
@@ -83,7 +89,7 @@ impl Taps {
     fn blend_slices<I: Isa>(&self, isa: I, first: usize, inner: usize, input: &[f32], out: &mut [f32]) {
         for (out, ends) in out.chunks_exact_mut(inner).zip(self.starts[first..].windows(2)) {
             let (positions, weights) = (&self.positions[ends[0]..ends[1]], &self.weights[ends[0]..ends[1]]);
-            blend(isa, positions, weights, input, out);
+            f32::blend(isa, positions, weights, input, out);
         }
     }
 }
@@ -99,7 +105,7 @@ impl Neighbours {
     /// Writes the sum of the weighted slices, or with a `floor` the largest among them and that.
     pub fn combine(&self, level: Level, floor: Option<f32>, input: &[f32], out: &mut [f32]) {
         simd::dispatch!(level, |isa| match floor {
-            None => blend(isa, &self.positions, &self.weights, input, out),
+            None => f32::blend(isa, &self.positions, &self.weights, input, out),
             _ => blend_any(isa, &self.positions, &self.weights, floor, input, out),
         });
     }
@@ -107,7 +113,7 @@ impl Neighbours {
 
 impl Neighbours<f64> {
     pub fn add_up(&self, input: &[f64], out: &mut [f64]) {
-        blend_doubles(&self.positions, &self.weights, input, out);
+        simd::dispatch!(simd::level(), |isa| f64::blend(isa, &self.positions, &self.weights, input, out));
     }
 }
 
@@ -120,23 +126,6 @@ pub fn sample<T: Default + Send>(
     pool::for_each_rows(out, slice_len, machine::grain_of_bytes(16 * slice_len + 1024), |points, out| {
         let mut neighbours = Neighbours::default();
         points.zip(out.chunks_exact_mut(slice_len)).for_each(|(point, out)| make(point, &mut neighbours, out));
-    });
-}
-
-#[inline]
-fn blend_doubles(positions: &[usize], weights: &[f64], input: &[f64], out: &mut [f64]) {
-    if let [only] = out {
-        return *only = match (positions, weights) {
-            (&[a, b], &[of_a, of_b]) => input[a] * of_a + input[b] * of_b,
-            _ => positions.iter().zip(weights).map(|(&at, weight)| input[at] * weight).sum(),
-        };
-    }
-    simd::dispatch!(simd::level(), |_isa| {
-        out.fill(0.0);
-        for (&at, weight) in positions.iter().zip(weights) {
-            let slice = &input[at * out.len()..];
-            out.iter_mut().zip(slice).for_each(|(sum, x)| *sum += x * weight);
-        }
     });
 }
 
@@ -154,47 +143,73 @@ pub struct GridAxis {
 impl GridAxis {
     /// The two neighbours and their weights; `None` for one that lies beyond the image.
     #[inline(always)]
-    fn taps(self, number: f32) -> [Option<(usize, f32)>; 2] {
+    fn taps<T: Scalar>(self, number: T) -> [Option<(usize, T)>; 2] {
         let (low, high) = if self.clamps { (0.0, self.len as f64 - 1.0) } else { (-2.0, self.len as f64) };
         // This order sends NaN to the low end.
-        let position = (f64::from(number) * self.slope + self.middle).max(low).min(high);
-        let (first, share) = (position.floor() as isize, (position - position.floor()) as f32);
-        let tap = |at: isize, weight| ((at as usize) < self.len).then_some((at as usize, weight));
+        let position = (number.to_f64() * self.slope + self.middle).max(low).min(high);
+        let (first, share) = (position.floor() as isize, position - position.floor());
+        let tap = |at: isize, weight| ((at as usize) < self.len).then_some((at as usize, T::nearest(weight)));
         [tap(first, 1.0 - share), tap(first + 1, share)]
     }
 }
 
 /// [`sample`] for linear filtering of channels-last images. `axes` and each point of `grid` give x and then y.
-pub fn bilinear(axes: [GridAxis; 2], input: &[f32], grid: &[f32], points_per_image: usize, out: &mut [f32]) {
+pub fn bilinear<T: Blended>(axes: [GridAxis; 2], input: &[T], grid: &[T], points_per_image: usize, out: &mut [T]) {
     let (level, grid, [width, height]) = (simd::level(), grid.as_chunks::<2>().0, axes);
     let channels = out.len() / grid.len();
     pool::for_each_rows(out, channels, machine::grain_of_bytes(16 * channels + 256), |points, out| {
         simd::dispatch!(level, |isa| {
             for (point, out) in points.zip(out.chunks_exact_mut(channels)) {
                 let (columns, first_row) = (width.taps(grid[point][0]), point / points_per_image * height.len);
-                let (mut positions, mut weights, mut count) = ([0; 4], [0.0; 4], 0);
+                let (mut positions, mut weights, mut count) = ([0; 4], [T::default(); 4], 0);
                 for row in height.taps(grid[point][1]) {
                     for column in columns {
                         if let (Some((y, of_row)), Some((x, of_column))) = (row, column) {
-                            (positions[count], weights[count]) = ((first_row + y) * width.len + x, of_row * of_column);
+                            (positions[count], weights[count]) =
+                                ((first_row + y) * width.len + x, of_row.times(of_column));
                             count += 1;
                         }
                     }
                 }
-                blend(isa, &positions[..count], &weights[..count], input, out);
+                T::blend(isa, &positions[..count], &weights[..count], input, out);
             }
         });
     });
 }
 
-/// Writes the weighted sum of some slices of `input`, each as long as `out`.
-#[inline(always)]
-fn blend<I: Isa>(isa: I, positions: &[usize], weights: &[f32], input: &[f32], out: &mut [f32]) {
-    // The usual counts are constants here, which unrolls the loop over the slices.
-    match (positions, weights) {
-        (&[a, b], &[p, q]) => blend_any(isa, &[a, b], &[p, q], None, input, out),
-        (&[a, b, c, d], &[p, q, r, s]) => blend_any(isa, &[a, b, c, d], &[p, q, r, s], None, input, out),
-        _ => blend_any(isa, positions, weights, None, input, out),
+/// A type of which weighted sums are taken.
+pub trait Blended: Scalar {
+    /// Writes the weighted sum of some slices of `input`, each as long as `out`.
+    fn blend<I: Isa>(isa: I, positions: &[usize], weights: &[Self], input: &[Self], out: &mut [Self]);
+}
+
+impl Blended for f32 {
+    #[inline(always)]
+    fn blend<I: Isa>(isa: I, positions: &[usize], weights: &[f32], input: &[f32], out: &mut [f32]) {
+        // The usual counts are constants here, which unrolls the loop over the slices.
+        match (positions, weights) {
+            (&[a, b], &[p, q]) => blend_any(isa, &[a, b], &[p, q], None, input, out),
+            (&[a, b, c, d], &[p, q, r, s]) => blend_any(isa, &[a, b, c, d], &[p, q, r, s], None, input, out),
+            _ => blend_any(isa, positions, weights, None, input, out),
+        }
+    }
+}
+
+impl Blended for f64 {
+    #[inline(always)]
+    fn blend<I: Isa>(_: I, positions: &[usize], weights: &[f64], input: &[f64], out: &mut [f64]) {
+        const RUN: usize = 8;
+        let (len, (runs, rest)) = (out.len(), out.as_chunks_mut::<RUN>());
+        for (first, run) in (0..).step_by(RUN).zip(runs) {
+            let mut sums = [0.0; RUN];
+            for (at, weight) in positions.iter().zip(weights) {
+                sums.iter_mut().zip(&input[at * len + first..][..RUN]).for_each(|(sum, x)| *sum += x * weight);
+            }
+            *run = sums;
+        }
+        for (within, out) in (len - rest.len()..).zip(rest) {
+            *out = positions.iter().zip(weights).fold(0.0, |sum, (at, weight)| sum + input[at * len + within] * weight);
+        }
     }
 }
 

@@ -5,6 +5,8 @@
 
 #![allow(clippy::unnecessary_cast, reason = "one body serves every type")]
 
+use std::hint::black_box;
+
 use crate::simd::Isa;
 use crate::tensor::{DType, Element};
 
@@ -111,7 +113,13 @@ macro_rules! integers {
             }
             #[inline(always)]
             fn nearest(x: f64) -> Self {
-                x.round_ties_even() as Self
+                /// Adding it leaves the rounded number in the low bits. Unlike a cast, that has vector instructions.
+                const SHIFTER: f64 = (3u64 << 51) as f64;
+                match Self::BITS {
+                    64 => x.round_ties_even() as Self,
+                    _ if x.is_nan() => 0,
+                    _ => (x.clamp(Self::MIN as f64, Self::MAX as f64) + SHIFTER).to_bits() as Self,
+                }
             }
         }
     )*};
@@ -183,7 +191,11 @@ pub fn fold<T: Copy>(values: &[T], empty: T, merge: impl Fn(T, T) -> T) -> T {
             for (chain, &x) in chains.iter_mut().zip(group) {
                 *chain = merge(*chain, x);
             }
+            // Without this, the compiler vectorizes across the groups, with gathers that take ten times as long.
+            black_box(());
         }
+        // Having to store the chains side by side is what makes it keep them in vectors.
+        let mut chains = black_box(chains);
         for half in [16, 8, 4, 2, 1] {
             for at in 0..half {
                 chains[at] = merge(chains[at], chains[at + half]);

@@ -111,8 +111,11 @@ fn screen<K: Key>(k: usize, keys: &[K], best: &mut [K::Entry]) -> usize {
     }
     let (mut found, (runs, rest)) = (0, keys.as_chunks::<RUN>());
     for index in 0..=runs.len() {
+        // Once `k` keys meet the bound, a later one that only equals it cannot win.
+        let takes_ties = found < k;
+        let passes = |key: K| (key < bound) | (takes_ties & (key == bound));
         let passing =
-            |run: &[K]| run.iter().enumerate().fold(0u32, |bits, (lane, &key)| bits | u32::from(key <= bound) << lane);
+            |run: &[K]| run.iter().enumerate().fold(0u32, |bits, (lane, &key)| bits | u32::from(passes(key)) << lane);
         let mut bits = if index < runs.len() { passing(&runs[index]) } else { passing(rest) };
         while bits != 0 {
             let position = index * RUN + bits.trailing_zeros() as usize;

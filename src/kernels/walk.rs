@@ -49,7 +49,7 @@ impl<const N: usize> Walk<N> {
     }
 
     /// Calls `visit` with the operands' offsets at each of `positions`, which count in row-major order.
-    #[inline]
+    #[inline(always)]
     pub fn visit(&self, positions: Range<usize>, mut visit: impl FnMut([isize; N])) {
         let mut index: SmallVec<[usize; 8]> = smallvec![0; self.axes.len()];
         let (mut offsets, mut rest) = ([0; N], positions.start);

@@ -565,3 +565,12 @@ SAMPLES["maps"] = Sample(
     first_format=2,
     opset=21,
 )
+
+SAMPLES["folding"] = Sample(
+    "float[n, 12, 12] x",
+    "int64[2] image, int64[2] block",
+    "y = Col2Im<strides = [1, 2], pads = [0, 1, 1, 1]>(x, image, block)",
+    {"image": [4, 5], "block": [2, 3]},
+    first_format=2,
+    opset=21,
+)

@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import defs, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import glow_onnxifi
 from models import serialized
@@ -268,6 +269,18 @@ def unfoldings(d):
     )
 
 
+def overlapping_blocks(d, dilated=False):
+    rank = d.int(1, 3)
+    kernel, strides, pads = d.ints(rank, 1, 4), d.ints(rank, 1, 3), d.ints(2 * rank, 0, 2)
+    dilations = d.ints(rank, 1, 1 + (dilated or rank == 2))
+    kernel[-1], strides[-1] = d.pick((kernel[-1], strides[-1]), (20, 8), (9, 11))
+    extents = [dilation * (size - 1) + 1 for dilation, size in zip(dilations, kernel, strict=True)]
+    image = [extent + d.int(0, 3 * stride) for extent, stride in zip(extents, strides, strict=True)]
+    stops = [(image[i] + pads[i] + pads[i + rank] - extents[i]) // strides[i] + 1 for i in range(rank)]
+    x = d.floats([d.int(1, 2), d.int(1, 3) * np.prod(kernel), np.prod(stops)])
+    return node("Col2Im", 18, x, Parameter(image), Parameter(kernel), strides=strides, dilations=dilations, pads=pads)
+
+
 def detections(d):
     x, corners = d.floats([2, 3, 9, 11]), np.sort(d.floats([4, 2, 2], 9) + 5, axis=1).reshape(4, 4)
     images, count = d.random.integers(0, 2, 4), d.int(1, 60)
@@ -302,7 +315,17 @@ def experiments(d):
 
 FAMILIES = [
     *(slices, reshapes, pads, repeats, splits, unit_axes, convolutions, pools, resizes, reductions, lines),
-    *(normalizations, contractions, lookups, ranges, samplings, unfoldings, detections, experiments),
+    *(
+        normalizations,
+        contractions,
+        lookups,
+        ranges,
+        samplings,
+        unfoldings,
+        overlapping_blocks,
+        detections,
+        experiments,
+    ),
 ]
 
 # How much the model declares: each input's shape, and whether parameters are constants.
@@ -351,6 +374,14 @@ def test_random_nodes_match_onnx_runtime(family):
                 place = f"{form} on {backend}: {helper.printable_node(model.graph.node[0])} at opset {case[1]}"
                 for got, want in zip(found, expected, strict=True):
                     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5, err_msg=place, strict=True)
+
+
+def test_dilated_blocks_match_the_reference_in_any_rank():
+    """ONNX Runtime's Col2Im is wrong with dilations, unless it has two axes."""
+    for seed in range(10):
+        model, feed = model_and_feed(overlapping_blocks(Draw([seed]), dilated=True), "fixed")
+        found = glow_onnxifi.InferenceSession(model.SerializeToString()).run(None, feed)[0]
+        np.testing.assert_allclose(found, ReferenceEvaluator(model).run(None, feed)[0], rtol=1e-4, atol=1e-5)
 
 
 def test_every_standard_operator_loads_from_its_first_opset():

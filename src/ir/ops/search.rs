@@ -10,7 +10,9 @@ use super::vocabulary::key;
 use crate::error::Result;
 use crate::ir::{Builder, Evaluation, Inference, Operator, Relation, ValueId};
 use crate::limits::memory;
-use crate::tensor::{DType, Dim, Number, Symbol, Tensor, TensorType, TensorViewMut, Type, Value, strides, try_collect};
+use crate::tensor::{
+    DType, Dim, Number, Symbol, Tensor, TensorType, TensorViewMut, Type, Value, strides, try_collect, try_with_capacity,
+};
 
 /// The order of numbers, with every NaN after all others.
 fn compare(a: Number, b: Number) -> Ordering {
@@ -80,7 +82,8 @@ pub struct NonZero {
 /// Takes no branch on the data, which would be mispredicted on a mixed mask.
 fn places_where<T>(elements: &[T], test: impl Fn(&T) -> bool) -> Result<Vec<usize>> {
     let count = elements.iter().filter(|element| test(element)).count();
-    let (mut places, mut next) = (try_collect((0..=count).map(|_| Ok(0)))?, 0);
+    let (mut places, mut next) = (try_with_capacity(count + 1)?, 0);
+    places.resize(count + 1, 0);
     for (place, element) in elements.iter().enumerate() {
         places[next] = place;
         next += usize::from(test(element));
@@ -98,7 +101,7 @@ impl Operator for NonZero {
         let x = cx.tensor(0)?;
         let found = match x.dtype() {
             DType::String => places_where(x.strings()?, |text| !text.is_empty()),
-            DType::Bool => places_where(x.bytes(), |&byte| byte != 0),
+            DType::Bool | DType::U8 | DType::I8 => places_where(x.bytes(), |&byte| byte != 0),
             DType::F32 => places_where(x.as_slice::<f32>()?, |&value| value != 0.0),
             DType::I64 => places_where(x.as_slice::<i64>()?, |&value| value != 0),
             DType::I32 => places_where(x.as_slice::<i32>()?, |&value| value != 0),
@@ -108,9 +111,15 @@ impl Operator for NonZero {
         let coordinates = Tensor::build(DType::I64, &[x.shape().len(), rest.len()], |mut view| {
             let rows = view.as_mut_slice::<i64>().chunks_mut(rest.len().max(1));
             for (row, stride) in rows.zip(strides(x.shape())) {
+                // Neighbours mostly share a coordinate, which spares a division.
+                let mut shared = 0;
                 for (coordinate, rest) in row.iter_mut().zip(&mut rest) {
-                    (*coordinate, *rest) =
-                        if stride == 1 { (*rest as i64, 0) } else { ((*rest / stride) as i64, *rest % stride) };
+                    if stride == 1 {
+                        shared = *rest;
+                    } else if rest.wrapping_sub(shared * stride) >= stride {
+                        shared = *rest / stride;
+                    }
+                    (*coordinate, *rest) = (shared as i64, *rest - shared * stride);
                 }
             }
             Ok(())
@@ -146,13 +155,20 @@ struct Groups {
 }
 
 impl Groups {
-    fn of<T: Hash + Eq>(elements: &[T], slices: usize) -> Result<Self> {
+    fn of_slices<T: Hash + Eq>(elements: &[T], slices: usize) -> Result<Self> {
+        match elements.len() / slices.max(1) {
+            1 => Self::of(elements.iter()),
+            len => Self::of((0..slices).map(|slice| &elements[slice * len..][..len])),
+        }
+    }
+
+    fn of(slices: impl ExactSizeIterator<Item: Hash + Eq>) -> Result<Self> {
         // The map and the lists, each of which doubles as it grows.
-        memory::check_room(slices, 128)?;
-        let (mut groups, mut numbers, len) =
-            (Self::default(), foldhash::HashMap::default(), elements.len() / slices.max(1));
-        for slice in 0..slices {
-            let group = *numbers.entry(&elements[slice * len..][..len]).or_insert_with(|| {
+        memory::check_room(slices.len(), 128)?;
+        let members = Vec::with_capacity(slices.len());
+        let (mut groups, mut numbers) = (Self { members, ..Self::default() }, foldhash::HashMap::default());
+        for (slice, content) in slices.enumerate() {
+            let group = *numbers.entry(content).or_insert_with(|| {
                 groups.firsts.push(slice);
                 groups.sizes.push(0);
                 groups.firsts.len() - 1
@@ -186,9 +202,10 @@ impl Operator for Unique {
                 .find(|order| order.is_ne())
                 .unwrap_or(Ordering::Equal)
         };
-        let Groups { firsts, members, sizes } = match x.strings() {
-            Ok(strings) => Groups::of(strings, slices)?,
-            Err(_) => Groups::of(&try_collect(x.numbers()?.iter().map(|number| Ok(key(number) as u64)))?, slices)?,
+        let Groups { firsts, members, sizes } = match x.dtype() {
+            DType::String => Groups::of_slices(x.strings()?, slices)?,
+            DType::I64 => Groups::of_slices(x.as_slice::<i64>()?, slices)?,
+            _ => Groups::of_slices(&try_collect(x.numbers()?.iter().map(|number| Ok(key(number) as u64)))?, slices)?,
         };
         let mut ranked = Vec::from_iter(0..firsts.len());
         if self.sorted {

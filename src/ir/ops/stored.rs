@@ -67,6 +67,7 @@ operators! {
     movement: Reshape, Transpose, Slice, Broadcast;
     normalize: Softmax, LayerNorm;
     optional: MakeOptional, HasContent, Content;
+    overlap_add: OverlapAdd;
     packing: PackCodes, UnpackCodes;
     placeholder: Placeholder;
     pool: Pool;

@@ -2,11 +2,12 @@
 
 use crate::backend::cpu::kernel::{Binding, Call, Kernel, Site};
 use crate::error::Result;
-use crate::ir::ops::{Binary, Gather, GatherElements, GatherND, ScatterElements, ScatterND};
+use crate::ir::ops::{Binary, Gather, GatherElements, GatherND, OverlapAdd, ScatterElements, ScatterND};
 use crate::kernels::places::{self, Places};
 use crate::kernels::product::OutType;
-use crate::kernels::scalar::{Scalar, with_ring, with_scalar};
-use crate::kernels::{copy, gather};
+use crate::kernels::scalar::{Scalar, is_scalar, with_ring, with_scalar};
+use crate::kernels::walk::{Axis, Walk};
+use crate::kernels::{copy, gather, overlap_add};
 use crate::plan::{Access, Side};
 use crate::pool;
 use crate::tensor::{DType, Dim, TensorView};
@@ -15,6 +16,7 @@ pub(super) const BINDINGS: &[Binding] = &[
     Binding::new(|site| site.op::<Gather>().is_some() && has_plain_indices(site), gather_slices).with(rows_of_result),
     Binding::new(|site| gathering(site).is_some() && has_plain_indices(site), gather_places),
     Binding::new(|site| scattering(site).is_some() && has_plain_indices(site), scatter),
+    Binding::new(|site| site.op::<OverlapAdd>().is_some() && is_scalar(site.dtype(0)), add_pieces),
 ];
 
 #[derive(Clone, Copy)]
@@ -129,10 +131,28 @@ fn scatter(site: &Site<'_>) -> Result<Kernel> {
     }))
 }
 
+fn add_pieces(site: &Site<'_>) -> Result<Kernel> {
+    let steps = site.accepted::<OverlapAdd>().steps.clone();
+    Ok(Kernel::new(move |call| {
+        let (input, output, mut walk) = (&call.inputs[0], &mut call.outputs[0], Walk::default());
+        for (&len, step) in input.shape()[1..].iter().zip(&steps) {
+            walk.push(Axis { len, strides: [call.bindings.integer(step)? as isize] });
+        }
+        let len = output.shape()[1];
+        with_ring!(input.dtype(), |T| overlap_add::overlap_add::<T>(
+            walk,
+            len,
+            input.as_slice(),
+            output.as_mut_slice()
+        ));
+        Ok(())
+    }))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::cpu::bind::testing::{Case, random_shape};
+    use crate::backend::cpu::bind::testing::{Case, any_scalar, random_shape};
     use crate::kernels::testing::sweep;
 
     const TYPES: [DType; 7] = [DType::F32, DType::U8, DType::F16, DType::I64, DType::F64, DType::I16, DType::Bool];
@@ -157,6 +177,33 @@ mod tests {
                 case.b.apply(ScatterElements { axis, combine }, &[x, indices, updates]),
             ];
             case.check(&outputs.map(Result::unwrap), 1e-4);
+        });
+    }
+
+    #[test]
+    fn threads_that_share_a_scatter_keep_the_order_of_its_updates() {
+        sweep(12, |random| {
+            let (mut case, axis, shape) = (Case::default(), random.size(0, 2), [2, 3, 420]);
+            let mut index_shape = [2, random.size(1, 3), random.size(390, 420)];
+            index_shape[axis] += 4;
+            let [x, updates] = [shape, index_shape].map(|shape| case.random(random, DType::I32, &shape, 1e6));
+            let indices = case.random(random, DType::I64, &index_shape, shape[axis] as f32);
+            let y = case.b.apply(ScatterElements { axis, combine: None }, &[x, indices, updates]).unwrap();
+            case.check(&[y], 0.0);
+        });
+    }
+
+    #[test]
+    fn overlapping_pieces_add_up_like_their_decomposition() {
+        sweep(40, |random| {
+            let (mut case, dtype) = (Case::default(), any_scalar(random));
+            let axes = Vec::from_iter((0..random.size(1, 3)).map(|_| (random.pick(&[1, 2, 3, 21]), random.size(0, 4))));
+            let len = axes.iter().map(|(size, step)| (size - 1) * step).sum::<usize>() + random.size(1, 3);
+            let shape = Vec::from_iter([random.size(1, 3)].into_iter().chain(axes.iter().map(|axis| axis.0)));
+            let op = OverlapAdd { len: len.into(), steps: axes.iter().map(|axis| axis.1.into()).collect() };
+            let x = case.random(random, dtype, &shape, if dtype.is_float() { 1.0 } else { 99.0 });
+            let sums = case.b.apply(op, &[x]).unwrap();
+            case.check(&[sums], 1e-4);
         });
     }
 

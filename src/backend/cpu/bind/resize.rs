@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::ir::ops::{Alignment, Filter, GridSample, GridUnits, Resize, Surround};
 use crate::kernels::copy::copy_all;
 use crate::kernels::resample::{self, GridAxis, Neighbours, Taps};
-use crate::kernels::scalar::{Scalar, is_scalar, with_scalar};
+use crate::kernels::scalar::{Scalar, is_scalar, with_scalar, with_type};
 use crate::tensor::{DType, Shape};
 use crate::{machine, pool, simd};
 
@@ -113,7 +113,20 @@ fn grid_sample(site: &Site<'_>) -> Result<Kernel> {
         let (x, grid, out) = (&call.inputs[0], &call.inputs[1], &mut call.outputs[0]);
         let &[batch, ref sizes @ .., channels] = x.shape() else { unreachable!("the type rule asks for an image") };
         let (points_per_image, level) = (out.shape().iter().product::<usize>() / channels / batch, simd::level());
-        if x.dtype() == DType::F64 {
+        if let (&[height, width], Filter::Linear, Surround::Zeros | Surround::Border) = (sizes, op.filter, op.surround)
+        {
+            let axes = [width, height].map(|len| {
+                let (slope, middle) = match op.units {
+                    GridUnits::Edges => (len as f64 / 2.0, (len - 1) as f64 / 2.0),
+                    GridUnits::Centres => ((len - 1) as f64 / 2.0, (len - 1) as f64 / 2.0),
+                    GridUnits::Pixels => (1.0, 0.0),
+                };
+                GridAxis { len, slope, middle, clamps: op.surround == Surround::Border }
+            });
+            with_type!(x.dtype(), [F32 => f32, F64 => f64], |T| {
+                resample::bilinear::<T>(axes, x.as_slice(), grid.as_slice(), points_per_image, out.as_mut_slice());
+            });
+        } else if x.dtype() == DType::F64 {
             resample::sample(channels, out.as_mut_slice(), |point, neighbours, out| {
                 find_neighbours::<f64>(
                     op,
@@ -124,18 +137,6 @@ fn grid_sample(site: &Site<'_>) -> Result<Kernel> {
                 );
                 neighbours.add_up(x.as_slice(), out);
             });
-        } else if let (&[height, width], Filter::Linear, Surround::Zeros | Surround::Border) =
-            (sizes, op.filter, op.surround)
-        {
-            let axes = [width, height].map(|len| {
-                let (slope, middle) = match op.units {
-                    GridUnits::Edges => (len as f64 / 2.0, (len - 1) as f64 / 2.0),
-                    GridUnits::Centres => ((len - 1) as f64 / 2.0, (len - 1) as f64 / 2.0),
-                    GridUnits::Pixels => (1.0, 0.0),
-                };
-                GridAxis { len, slope, middle, clamps: op.surround == Surround::Border }
-            });
-            resample::bilinear(axes, x.as_slice(), grid.as_slice(), points_per_image, out.as_mut_slice());
         } else {
             resample::sample(channels, out.as_mut_slice(), |point, neighbours, out| {
                 find_neighbours::<f32>(

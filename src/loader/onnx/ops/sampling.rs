@@ -5,7 +5,7 @@ use super::window::{explicit_window, kernel_of, spatial_sizes};
 use super::{Node, Outputs, Rule};
 use crate::check;
 use crate::error::Result;
-use crate::ir::ops::{Binary, Filter, GridSample, GridUnits, Rounding, ScatterND, Sizes, Span, Surround, Window};
+use crate::ir::ops::{Binary, Filter, GridSample, GridUnits, OverlapAdd, Rounding, Sizes, Span, Surround, Window};
 use crate::ir::{Builder, Relation, ValueId};
 use crate::loader::layers::stack;
 use crate::tensor::{DType, Dim, Dims};
@@ -73,15 +73,9 @@ fn affine_grid(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     Ok(vec![b.cast_back(grid, dtype)?])
 }
 
-/// The sizes `[kernel..., stops...]` of a window's taps at all its stops, and for each spatial axis the coordinate of
-/// those taps in the padded image. `kernel` overrides the window's own, so that it may be symbolic.
-fn tap_coordinates(
-    b: &mut Builder,
-    dtype: DType,
-    window: &Window,
-    kernel: &[Dim],
-    sizes: &[Dim],
-) -> Result<(Dims, Vec<ValueId>)> {
+/// The sizes `[kernel..., stops...]` of a window's taps at all its stops. `kernel` overrides the window's own, so that
+/// it may be symbolic.
+fn tap_dims(b: &mut Builder, window: &Window, kernel: &[Dim], sizes: &[Dim]) -> Result<Dims> {
     let mut dims = kernel.to_vec();
     for (axis, (before, after)) in window.pads.iter().enumerate() {
         let (padded, extent) = (&sizes[axis] + before + after, (&kernel[axis] - 1) * window.dilations[axis] + 1);
@@ -89,36 +83,40 @@ fn tap_coordinates(
         b.require("the padded image's size", &padded, Relation::AtLeast, &extent)?;
         dims.push((padded - extent).floor_div(window.strides[axis]) + 1);
     }
-    let coordinate = |axis: usize| {
-        let within = ramp(b, dtype, &dims, axis, window.dilations[axis])?;
-        let origin = ramp(b, dtype, &dims, kernel.len() + axis, window.strides[axis])?;
-        b.add(within, origin)
-    };
-    let coordinates = (0..kernel.len()).map(coordinate).collect::<Result<_>>()?;
-    Ok((dims, coordinates))
+    Ok(dims)
 }
 
 fn columns_to_image(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
+    /// From this stride on, it pays to transpose the columns so that each block's rows are added as runs.
+    const LONG_STRIDE: usize = 8;
     let (x, sizes, kernel) = (n.input(0)?, n.extents(b, n.input(1)?)?, n.extents(b, n.input(2)?)?);
     let rank = sizes.len();
     check!(b.rank(x) == 3, InvalidModel, "expected columns of rank 3, found {}", b.ty(x))?;
     check!(rank > 0 && kernel.len() == rank, InvalidModel, "expected a block over {rank} axes, found {kernel:?}")?;
     let window = explicit_window(n, vec![1; rank])?;
-    let (tap_dims, coordinates) = tap_coordinates(b, DType::I64, &window, &kernel, &sizes)?;
-    let places = stack(b, &coordinates, &tap_dims)?;
+    let tap_dims = tap_dims(b, &window, &kernel, &sizes)?;
     b.require("the number of blocks", &b.dims(x)[2].clone(), Relation::Equal, &tap_dims[rank..].iter().product())?;
 
-    // With the batch and channels last, each tap adds one whole row.
     let planes = [b.dims(x)[0].clone(), b.dims(x)[1].floor_div(kernel.iter().product::<Dim>())];
-    let rotated = |by: usize, rank: usize| (0..rank).map(|axis| (axis + by) % rank).collect::<Vec<_>>();
-    let updates = b.reshape(x, &[&planes[..], &tap_dims].concat())?;
-    let updates = b.transpose(updates, &rotated(2, 2 * rank + 2))?;
-    let padded = sizes.iter().zip(&window.pads).map(|(size, (before, after))| size + before + after);
-    let zeros = b.full(b.dtype(x), &padded.chain(planes).collect::<Dims>(), 0.0)?;
-    let image = b.apply(ScatterND { combine: Some(Binary::Add) }, &[zeros, places, updates])?;
-    let inside = sizes.into_iter().zip(window.pads).enumerate();
-    let image = b.slice(image, inside.map(|(axis, (len, (start, _)))| Span { axis, start, step: 1, len }).collect())?;
-    Ok(vec![b.transpose(image, &rotated(rank, rank + 2))?])
+    b.require(
+        "the length of a column",
+        &b.dims(x)[1].clone(),
+        Relation::Equal,
+        &(&planes[1] * kernel.iter().product::<Dim>()),
+    )?;
+    let mut pieces = b.reshape(x, &[&[planes.iter().product()], &tap_dims[..]].concat())?;
+    let padded: Dims = sizes.iter().zip(&window.pads).map(|(size, (before, after))| size + before + after).collect();
+    let step = |(axis, &distance): (usize, &usize)| padded[axis + 1..].iter().product::<Dim>() * distance;
+    let mut steps: Dims =
+        window.dilations.iter().enumerate().chain(window.strides.iter().enumerate()).map(step).collect();
+    if window.strides[rank - 1] >= LONG_STRIDE {
+        pieces = b.move_axis(pieces, rank, 2 * rank)?;
+        steps[rank - 1..].rotate_left(1);
+    }
+    let image = b.apply(OverlapAdd { len: padded.iter().product(), steps }, &[pieces])?;
+    let image = b.reshape(image, &[&planes[..], &padded].concat())?;
+    let inside = (2..).zip(sizes).zip(window.pads).map(|((axis, len), (start, _))| Span { axis, start, step: 1, len });
+    Ok(vec![b.slice(image, inside.collect())?])
 }
 
 /// Samples every tap at its own offset, then multiplies by the weights.
@@ -138,12 +136,15 @@ fn deformable_conv(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let (batch, channels, filters) = (b.dims(x)[0].clone(), b.dims(x)[1].clone(), b.dims(weights)[0].clone());
     let (images, wide) = (&batch * offset_groups, b.dtype(x).computing_type());
 
-    let (tap_dims, mut coordinates) = tap_coordinates(b, wide, &window, &kernel, &sizes)?;
+    let tap_dims = tap_dims(b, &window, &kernel, &sizes)?;
     let (taps, stops): (Dim, Dim) = (kernel.iter().product(), tap_dims[rank..].iter().product());
-    for (coordinate, (before, _)) in coordinates.iter_mut().zip(&window.pads) {
-        let before = b.sizes(Sizes::scalar(wide, before.clone()))?;
-        *coordinate = b.sub(*coordinate, before)?;
-    }
+    let coordinate = |axis: usize| {
+        let within = ramp(b, wide, &tap_dims, axis, window.dilations[axis])?;
+        let origin = ramp(b, wide, &tap_dims, rank + axis, window.strides[axis])?;
+        let before = b.sizes(Sizes::scalar(wide, window.pads[axis].0.clone()))?;
+        b.add(within, origin).and_then(|padded| b.sub(padded, before))
+    };
+    let coordinates = (0..rank).map(coordinate).collect::<Result<Vec<_>>>()?;
     let regular = stack(b, &coordinates, &tap_dims)?;
     let regular = b.reshape(regular, &[taps.clone(), stops.clone(), rank.into()])?;
     let expected = [&[batch.clone(), &taps * offset_groups * rank], &tap_dims[rank..]].concat();
