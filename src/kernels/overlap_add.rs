@@ -16,7 +16,7 @@ pub fn overlap_add<T: Scalar>(mut walk: Walk<1>, len: usize, input: &[T], out: &
         let mut rows = input[planes.start * count..].chunks_exact(row.len);
         simd::dispatch!(level, |_isa| for plane in out.chunks_exact_mut(len) {
             walk.visit(0..count / row.len, |[first]| {
-                add_row(rows.next().unwrap_or_default(), step, &mut plane[first as usize..]);
+                add_row(rows.next().expect("the walk has the input's shape"), step, &mut plane[first as usize..]);
             });
         });
     });

@@ -164,7 +164,8 @@ impl<'a> Places<'a> {
                 let own = first + own_columns.start..first + own_columns.end;
                 let mut line = row as usize + own_columns.start * step;
                 for (&index, &new) in self.indices[own.clone()].iter().zip(&updates[own]) {
-                    // SAFETY: the index has been checked, so the element lies in a line of this task.
+                    // SAFETY: the index is inside its axis, and `of_elements` has seen that the other coordinates are
+                    // too. So the element lies in a line of this task.
                     let old = unsafe { &mut data.slice(line + from_start(index, len) * stride, 1)[0] };
                     (*old, line) = (merge(*old, new), line + step);
                 }
@@ -172,6 +173,7 @@ impl<'a> Places<'a> {
             });
         };
         let (height, grain) = (rows.positions(), |updates: usize| machine::grain(4.0 * updates as f32));
+        // Without a step the columns are the indexed axis, so each row is a line. Otherwise no line spans two columns.
         if step == 0 {
             pool::for_each_range(height, grain(columns.len), |own| scatter(own, 0..columns.len));
         } else {

@@ -144,11 +144,15 @@ impl GridAxis {
     /// The two neighbours and their weights; `None` for one that lies beyond the image.
     #[inline(always)]
     fn taps<T: Scalar>(self, number: T) -> [Option<(usize, T)>; 2] {
-        let (low, high) = if self.clamps { (0.0, self.len as f64 - 1.0) } else { (-2.0, self.len as f64) };
-        // This order sends NaN to the low end.
-        let position = (number.to_f64() * self.slope + self.middle).max(low).min(high);
+        const FAR: f64 = 1e15;
+        #[allow(clippy::manual_clamp, reason = "this order sends NaN to the low end")]
+        let position = (number.to_f64() * self.slope + self.middle).max(-FAR).min(FAR);
         let (first, share) = (position.floor() as isize, position - position.floor());
-        let tap = |at: isize, weight| ((at as usize) < self.len).then_some((at as usize, T::nearest(weight)));
+        // Clamping the position instead would read the edge's neighbour, which may be infinite, with a weight of 0.
+        let tap = |at: isize, weight| {
+            let at = if self.clamps { at.clamp(0, self.len as isize - 1) } else { at } as usize;
+            (at < self.len).then_some((at, T::nearest(weight)))
+        };
         [tap(first, 1.0 - share), tap(first + 1, share)]
     }
 }

@@ -183,7 +183,13 @@ pub fn is_scalar(dtype: DType) -> bool {
 /// Folds a run of values in many independent chains.
 #[inline(always)]
 pub fn fold<T: Copy>(values: &[T], empty: T, merge: impl Fn(T, T) -> T) -> T {
-    const CHAINS: usize = 32;
+    /// Below this length, merging many chains takes longer than running them.
+    const LONG: usize = 192;
+    if values.len() < LONG { fold_in::<T, 8>(values, empty, merge) } else { fold_in::<T, 32>(values, empty, merge) }
+}
+
+#[inline(always)]
+fn fold_in<T: Copy, const CHAINS: usize>(values: &[T], empty: T, merge: impl Fn(T, T) -> T) -> T {
     let ((groups, rest), mut total) = (values.as_chunks::<CHAINS>(), empty);
     if let [first, others @ ..] = groups {
         let mut chains = *first;
@@ -194,10 +200,10 @@ pub fn fold<T: Copy>(values: &[T], empty: T, merge: impl Fn(T, T) -> T) -> T {
             // Without this, the compiler vectorizes across the groups, with gathers that take ten times as long.
             black_box(());
         }
-        // Having to store the chains side by side is what makes it keep them in vectors.
+        // The compiler keeps the chains in vectors only if it must store them side by side.
         let mut chains = black_box(chains);
         for half in [16, 8, 4, 2, 1] {
-            for at in 0..half {
+            for at in 0..if half < CHAINS { half } else { 0 } {
                 chains[at] = merge(chains[at], chains[at + half]);
             }
         }

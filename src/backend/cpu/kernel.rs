@@ -15,7 +15,8 @@ use crate::plan::{Access, Side};
 use crate::tensor::{Bindings, DType, Dim, Tensor, TensorView, TensorViewMut};
 use bytemuck::Pod;
 
-/// One node in one run. Shapes satisfy the node's type rule, and at least one output has elements.
+/// One node in one run. Shapes satisfy the node's type rule, and at least one output has elements unless
+/// the kernel [says otherwise](Kernel::checking).
 pub struct Call<'a, 'memory> {
     /// An input has its shape here but no bytes if the kernel has [absorbed](Site::absorb) it, if it is in place, or
     /// if it has gaps, which only a kernel that [takes those](Binding::access) meets.
@@ -84,11 +85,19 @@ pub fn as_matrix(shape: &[usize]) -> [usize; 2] {
 }
 
 /// A node made ready to run, with its weights packed.
-pub struct Kernel(pub(super) Box<dyn Fn(Call<'_, '_>) -> Result<()> + Send + Sync>);
+pub struct Kernel {
+    pub(super) run: Box<dyn Fn(Call<'_, '_>) -> Result<()> + Send + Sync>,
+    pub(super) checked_input: Option<usize>,
+}
 
 impl Kernel {
     pub fn new(run: impl Fn(Call<'_, '_>) -> Result<()> + Send + Sync + 'static) -> Self {
-        Self(Box::new(run))
+        Self { run: Box::new(run), checked_input: None }
+    }
+
+    /// Has it called whenever this input has elements, so that it can refuse them even if no output has any.
+    pub fn checking(self, input: usize) -> Self {
+        Self { checked_input: Some(input), ..self }
     }
 }
 

@@ -127,7 +127,8 @@ impl Run<'_, '_, '_> {
 
     fn call(&mut self, kernel: &Kernel, step: &Step, bindings: &Bindings) -> Result<()> {
         step.claims.iter().try_for_each(|buffer| self.claim(buffer))?;
-        if step.outputs.iter().all(|output| self.shape(output).contains(&0)) {
+        let is_empty = |operand| self.shape(operand).contains(&0);
+        if step.outputs.iter().all(is_empty) && kernel.checked_input.is_none_or(|input| is_empty(&step.inputs[input])) {
             return Ok(());
         }
         let mut targets = SmallVec::<[*mut [u8]; 2]>::new();
@@ -184,7 +185,7 @@ impl Run<'_, '_, '_> {
         }
         let (inputs, outputs, strided_inputs, algorithm) =
             (&inputs[..], &mut outputs[..], &strided_inputs[..], &self.workspace.algorithm);
-        (kernel.0)(Call { inputs, outputs, in_place, bindings, algorithm, strided_inputs, strided_output })
+        (kernel.run)(Call { inputs, outputs, in_place, bindings, algorithm, strided_inputs, strided_output })
     }
 
     /// Gets the memory for a whole buffer.

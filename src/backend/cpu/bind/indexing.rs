@@ -123,12 +123,14 @@ fn scattering(site: &Site<'_>) -> Option<(Indexing, Merge)> {
 
 fn scatter(site: &Site<'_>) -> Result<Kernel> {
     let (indexing, merge) = scattering(site).expect("the binding accepted this node");
-    Ok(Kernel::new(move |call| {
+    let kernel = Kernel::new(move |call| {
         if call.in_place.is_empty() {
             copy::copy_all(call.inputs[0].bytes(), call.outputs[0].bytes_mut());
         }
         indexing.with_places(call.inputs, |places| merge(places, call))
-    }))
+    });
+    // Updates of empty data have no place.
+    Ok(kernel.checking(2))
 }
 
 fn add_pieces(site: &Site<'_>) -> Result<Kernel> {
@@ -190,6 +192,21 @@ mod tests {
             let indices = case.random(random, DType::I64, &index_shape, shape[axis] as f32);
             let y = case.b.apply(ScatterElements { axis, combine: None }, &[x, indices, updates]).unwrap();
             case.check(&[y], 0.0);
+        });
+    }
+
+    #[test]
+    fn a_scatter_into_nothing_fails_unless_it_has_no_updates() {
+        sweep(12, |random| {
+            let (mut case, count, by_tuples) = (Case::default(), random.size(0, 1), random.flag());
+            let x = case.random(random, DType::F32, &[0, 3], 1.0);
+            let indices = case.random(random, DType::I64, &[count, if by_tuples { 1 } else { 3 }], 0.5);
+            let inputs = [x, indices, case.random(random, DType::F32, &[count, 3], 1.0)];
+            let y = match by_tuples {
+                true => case.b.apply(ScatterND { combine: None }, &inputs),
+                false => case.b.apply(ScatterElements { axis: 0, combine: None }, &inputs),
+            };
+            case.check(&[y.unwrap()], 0.0);
         });
     }
 

@@ -181,6 +181,7 @@ mod tests {
     use crate::backend::cpu::bind::testing::{Case, random_shape};
     use crate::ir::ops::{ResizedAxis, Rounding};
     use crate::kernels::testing::sweep;
+    use crate::tensor::Tensor;
 
     #[test]
     fn grids_match_the_reference() {
@@ -197,6 +198,19 @@ mod tests {
             };
             let result = case.b.apply(op, &inputs).unwrap();
             case.check(&[result], tolerance);
+        });
+    }
+
+    #[test]
+    fn an_infinite_pixel_reaches_only_the_points_that_read_it() {
+        sweep(8, |random| {
+            let (mut case, dtype) = (Case::default(), random.pick(&[DType::F32, DType::F64]));
+            let image = Tensor::from_floats(dtype, &[1, 2, 2, 1], &[1.0, f64::INFINITY, 3.0, 4.0]).unwrap();
+            let inputs = [case.feed(image), case.random(random, dtype, &[1, 60, 2], 9.0)];
+            let surround = random.pick(&[Surround::Zeros, Surround::Border]);
+            let op = GridSample { filter: Filter::Linear, units: GridUnits::Centres, surround };
+            let result = case.b.apply(op, &inputs).unwrap();
+            case.check(&[result], 1e-6);
         });
     }
 

@@ -87,8 +87,8 @@ fn tap_dims(b: &mut Builder, window: &Window, kernel: &[Dim], sizes: &[Dim]) -> 
 }
 
 fn columns_to_image(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
-    /// From this stride on, it pays to transpose the columns so that each block's rows are added as runs.
-    const LONG_STRIDE: usize = 8;
+    /// With blocks this wide and this far apart, it pays to transpose the columns and add each block's rows as runs.
+    const WIDE: usize = 8;
     let (x, sizes, kernel) = (n.input(0)?, n.extents(b, n.input(1)?)?, n.extents(b, n.input(2)?)?);
     let rank = sizes.len();
     check!(b.rank(x) == 3, InvalidModel, "expected columns of rank 3, found {}", b.ty(x))?;
@@ -97,19 +97,15 @@ fn columns_to_image(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let tap_dims = tap_dims(b, &window, &kernel, &sizes)?;
     b.require("the number of blocks", &b.dims(x)[2].clone(), Relation::Equal, &tap_dims[rank..].iter().product())?;
 
-    let planes = [b.dims(x)[0].clone(), b.dims(x)[1].floor_div(kernel.iter().product::<Dim>())];
-    b.require(
-        "the length of a column",
-        &b.dims(x)[1].clone(),
-        Relation::Equal,
-        &(&planes[1] * kernel.iter().product::<Dim>()),
-    )?;
+    let (rows, block) = (b.dims(x)[1].clone(), kernel.iter().product::<Dim>());
+    let planes = [b.dims(x)[0].clone(), rows.floor_div(&block)];
+    b.require("the length of a column, a multiple of the block's size", &rows, Relation::Equal, &(&planes[1] * block))?;
     let mut pieces = b.reshape(x, &[&[planes.iter().product()], &tap_dims[..]].concat())?;
     let padded: Dims = sizes.iter().zip(&window.pads).map(|(size, (before, after))| size + before + after).collect();
     let step = |(axis, &distance): (usize, &usize)| padded[axis + 1..].iter().product::<Dim>() * distance;
     let mut steps: Dims =
         window.dilations.iter().enumerate().chain(window.strides.iter().enumerate()).map(step).collect();
-    if window.strides[rank - 1] >= LONG_STRIDE {
+    if window.strides[rank - 1] >= WIDE && kernel[rank - 1].as_usize().is_none_or(|width| width >= WIDE) {
         pieces = b.move_axis(pieces, rank, 2 * rank)?;
         steps[rank - 1..].rotate_left(1);
     }
