@@ -100,10 +100,7 @@ impl<'a> Places<'a> {
             let Some((_, within, done)) = parts.next() else { return };
             let (row, indices) = (&data[row as usize..][..len], &self.indices[range.start + done..]);
             for (out, &index) in out[done..][..within.len()].iter_mut().zip(indices) {
-                match row
-                    .get(index as usize)
-                    .or_else(|| row.get((index as usize).wrapping_add(len)).filter(|_| index < 0))
-                {
+                match row.get(from_start(index, len)) {
                     Some(element) => *out = *element,
                     None => all_inside = false,
                 }
@@ -193,12 +190,7 @@ impl<'a> Places<'a> {
                     let Some((_, within, done)) = parts.next() else { return };
                     let (mut offset, step) =
                         (row as usize + within.start * columns.strides[0] as usize, columns.strides[0] as usize);
-                    let places = &mut places[done..][..within.len()];
-                    // The common case, along the last axis, needs no multiplication.
-                    if (*stride, step) == (1, 0) {
-                        return places.iter_mut().for_each(|place| *place += offset);
-                    }
-                    for place in places {
+                    for place in &mut places[done..][..within.len()] {
                         (*place, offset) = (*place * stride + offset, offset + step);
                     }
                 });

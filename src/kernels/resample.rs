@@ -104,16 +104,17 @@ pub struct Neighbours<T = f32> {
 impl Neighbours {
     /// Writes the sum of the weighted slices, or with a `floor` the largest among them and that.
     pub fn combine(&self, level: Level, floor: Option<f32>, input: &[f32], out: &mut [f32]) {
-        simd::dispatch!(level, |isa| match floor {
-            None => f32::blend(isa, &self.positions, &self.weights, input, out),
-            _ => blend_any(isa, &self.positions, &self.weights, floor, input, out),
-        });
+        if floor.is_none() {
+            return self.add_up(level, input, out);
+        }
+        simd::dispatch!(level, |isa| blend_any(isa, &self.positions, &self.weights, floor, input, out));
     }
 }
 
-impl Neighbours<f64> {
-    pub fn add_up(&self, input: &[f64], out: &mut [f64]) {
-        simd::dispatch!(simd::level(), |isa| f64::blend(isa, &self.positions, &self.weights, input, out));
+impl<T: Blended> Neighbours<T> {
+    /// Writes the sum of the weighted slices.
+    pub fn add_up(&self, level: Level, input: &[T], out: &mut [T]) {
+        simd::dispatch!(level, |isa| T::blend(isa, &self.positions, &self.weights, input, out));
     }
 }
 

@@ -315,17 +315,8 @@ def experiments(d):
 
 FAMILIES = [
     *(slices, reshapes, pads, repeats, splits, unit_axes, convolutions, pools, resizes, reductions, lines),
-    *(
-        normalizations,
-        contractions,
-        lookups,
-        ranges,
-        samplings,
-        unfoldings,
-        overlapping_blocks,
-        detections,
-        experiments,
-    ),
+    *(normalizations, contractions, lookups, ranges, samplings, unfoldings, overlapping_blocks, detections),
+    experiments,
 ]
 
 # How much the model declares: each input's shape, and whether parameters are constants.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Binary, ScatterND, Sizes};
+use super::{Binary, ScatterND};
 use crate::check;
 use crate::error::Result;
 use crate::ir::{Builder, Inference, Operator, Placement, Relation, ValueId};
@@ -36,14 +36,11 @@ impl Operator for OverlapAdd {
 
     fn decompose(&self, b: &mut Builder, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
         let (x, dims) = (inputs[0], b.dims(inputs[0]).to_vec());
-        let mut places = b.full(DType::I64, &[Dim::ONE], 0.0)?;
-        for (axis, step) in (1..).zip(&self.steps) {
-            let mut shape = vec![Dim::ONE; dims.len()];
-            shape[axis - 1] = dims[axis].clone();
-            let positions = b.iota(DType::I64, dims[axis].clone()).and_then(|own| b.reshape(own, &shape))?;
-            let step = b.sizes(Sizes::scalar(DType::I64, step.clone()))?;
-            places = b.mul(positions, step).and_then(|offsets| b.add(places, offsets))?;
+        let mut places = b.scalar(DType::I64, 0.0)?;
+        for (axis, step) in self.steps.iter().enumerate() {
+            places = b.ramp(DType::I64, &dims[1..], axis, step.clone()).and_then(|offsets| b.add(places, offsets))?;
         }
+        let places = b.unsqueeze(places, &[self.steps.len()])?;
         // With the planes last, each place takes one whole row.
         let rows = b.move_axis(x, 0, dims.len() - 1)?;
         let zeros = b.full(b.dtype(x), &[self.len.clone(), dims[0].clone()], 0.0)?;

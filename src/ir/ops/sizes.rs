@@ -221,4 +221,12 @@ impl Builder {
     pub fn iota(&mut self, dtype: DType, len: Dim) -> Result<ValueId> {
         self.apply(Iota { dtype, len }, &[])
     }
+
+    /// `step * i` at position `i` along `axis` of `dims`. The other axes have size 1.
+    pub fn ramp(&mut self, dtype: DType, dims: &[Dim], axis: usize, step: Dim) -> Result<ValueId> {
+        let mut shape = vec![Dim::ONE; dims.len()];
+        shape[axis] = dims[axis].clone();
+        let (positions, step) = (self.iota(dtype, dims[axis].clone())?, self.sizes(Sizes::scalar(dtype, step))?);
+        self.mul(positions, step).and_then(|positions| self.reshape(positions, &shape))
+    }
 }

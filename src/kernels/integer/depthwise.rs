@@ -9,6 +9,8 @@ use super::vnni_depthwise::{Image, VnniDepthwise};
 use super::{Codes, IntegerFilters, sign_flip, value_of};
 use crate::kernels::depthwise::{Depthwise, Ends};
 use crate::kernels::product::{ByteRounding, Destination, IntegerDestination, Matrix, VectorRounding};
+#[cfg(target_arch = "x86_64")]
+use crate::kernels::walk::pieces;
 use crate::kernels::window::WindowAxis;
 use crate::machine;
 use crate::pool;
@@ -66,16 +68,16 @@ impl IntegerDepthwise {
             // Each vector of channels passes over a band, which should stay in the first-level cache.
             let (pairs, pair_bytes) = (down.output.div_ceil(2), 2 * (input_line * down.stride + output_line));
             let band_pairs = (simd::caches().l1 / 2 / pair_bytes).max(1);
-            return pool::for_each_range(batch * pairs, machine::grain_of_bytes(2 * pair_bytes), |mut own| {
-                while !own.is_empty() {
-                    let (image, pair) = (own.start / pairs, own.start % pairs);
-                    let count = band_pairs.min(own.len()).min(pairs - pair);
+            return pool::for_each_range(batch * pairs, machine::grain_of_bytes(2 * pair_bytes), |own| {
+                for (image, within, _) in pieces(own, pairs) {
                     let input = Codes { bytes: &input.bytes[image * down.input * input_line..], ..input };
                     let first = image * down.output * across.output;
                     let image = Image { axes: [down, across], input, offsets, rounding, first };
-                    // SAFETY: the window slides, the destination has these rows, and tasks have different ones.
-                    unsafe { vnni.run(level, &image, 2 * pair..down.output.min(2 * (pair + count))) };
-                    own.start += count;
+                    let end = down.output.min(2 * within.end);
+                    for top in (2 * within.start..end).step_by(2 * band_pairs) {
+                        // SAFETY: the window slides, the destination has these rows, and tasks have different ones.
+                        unsafe { vnni.run(level, &image, top..end.min(top + 2 * band_pairs)) };
+                    }
                 }
             });
         }

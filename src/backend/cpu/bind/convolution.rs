@@ -2,7 +2,7 @@
 
 use super::product::{all_rows, result_rows};
 use super::window::{axes_of, in_three_axes, output_size};
-use crate::backend::cpu::kernel::{Binding, Call, Kernel, Site};
+use crate::backend::cpu::kernel::{Binding, Call, Kernel, Site, as_matrix};
 use crate::backend::cpu::node_options;
 use crate::error::Result;
 use crate::ir::ops::{Product, ProductForm, WeightFormat};
@@ -30,8 +30,7 @@ fn wide_rows(site: &Site<'_>, side: Side) -> Access {
 
 /// The first input, with a row for each pixel.
 fn pixels<'a>(call: &Call<'a, '_>) -> Matrix<'a> {
-    let (&channels, outer) = call.inputs[0].shape().split_last().expect("an image has channels");
-    call.matrix(0, [outer.iter().product(), channels])
+    call.matrix(0, as_matrix(call.inputs[0].shape()))
 }
 
 fn form_of(site: &Site<'_>) -> Option<ProductForm> {

@@ -10,8 +10,8 @@ use crate::backend::cpu::kernel::{Binding, Kernel, Site};
 use crate::error::Result;
 use crate::ir::ops::{Alignment, Filter, GridSample, GridUnits, Resize, Surround};
 use crate::kernels::copy::copy_all;
-use crate::kernels::resample::{self, GridAxis, Neighbours, Taps};
-use crate::kernels::scalar::{Scalar, is_scalar, with_scalar, with_type};
+use crate::kernels::resample::{self, Blended, GridAxis, Neighbours, Taps};
+use crate::kernels::scalar::{Scalar, is_scalar, with_scalar};
 use crate::tensor::{DType, Shape};
 use crate::{machine, pool, simd};
 
@@ -111,46 +111,32 @@ fn grid_sample(site: &Site<'_>) -> Result<Kernel> {
     let op = *site.accepted::<GridSample>();
     Ok(Kernel::new(move |call| {
         let (x, grid, out) = (&call.inputs[0], &call.inputs[1], &mut call.outputs[0]);
-        let &[batch, ref sizes @ .., channels] = x.shape() else { unreachable!("the type rule asks for an image") };
-        let (points_per_image, level) = (out.shape().iter().product::<usize>() / channels / batch, simd::level());
-        if let (&[height, width], Filter::Linear, Surround::Zeros | Surround::Border) = (sizes, op.filter, op.surround)
-        {
-            let axes = [width, height].map(|len| {
-                let (slope, middle) = match op.units {
-                    GridUnits::Edges => (len as f64 / 2.0, (len - 1) as f64 / 2.0),
-                    GridUnits::Centres => ((len - 1) as f64 / 2.0, (len - 1) as f64 / 2.0),
-                    GridUnits::Pixels => (1.0, 0.0),
-                };
-                GridAxis { len, slope, middle, clamps: op.surround == Surround::Border }
-            });
-            with_type!(x.dtype(), [F32 => f32, F64 => f64], |T| {
-                resample::bilinear::<T>(axes, x.as_slice(), grid.as_slice(), points_per_image, out.as_mut_slice());
-            });
-        } else if x.dtype() == DType::F64 {
-            resample::sample(channels, out.as_mut_slice(), |point, neighbours, out| {
-                find_neighbours::<f64>(
-                    op,
-                    sizes,
-                    point / points_per_image,
-                    &grid.as_slice()[point * sizes.len()..],
-                    neighbours,
-                );
-                neighbours.add_up(x.as_slice(), out);
-            });
-        } else {
-            resample::sample(channels, out.as_mut_slice(), |point, neighbours, out| {
-                find_neighbours::<f32>(
-                    op,
-                    sizes,
-                    point / points_per_image,
-                    &grid.as_slice()[point * sizes.len()..],
-                    neighbours,
-                );
-                neighbours.combine(level, None, x.as_slice(), out);
-            });
+        match x.dtype() {
+            DType::F64 => sample_grid::<f64>(op, x.shape(), x.as_slice(), grid.as_slice(), out.as_mut_slice()),
+            _ => sample_grid::<f32>(op, x.shape(), x.as_slice(), grid.as_slice(), out.as_mut_slice()),
         }
         Ok(())
     }))
+}
+
+fn sample_grid<T: Blended>(op: GridSample, shape: &[usize], x: &[T], grid: &[T], out: &mut [T]) {
+    let &[batch, ref sizes @ .., channels] = shape else { unreachable!("the type rule asks for an image") };
+    let (points_per_image, level) = (out.len() / channels / batch, simd::level());
+    if let (&[height, width], Filter::Linear, Surround::Zeros | Surround::Border) = (sizes, op.filter, op.surround) {
+        let axes = [width, height].map(|len| {
+            let (slope, middle) = match op.units {
+                GridUnits::Edges => (len as f64 / 2.0, (len - 1) as f64 / 2.0),
+                GridUnits::Centres => ((len - 1) as f64 / 2.0, (len - 1) as f64 / 2.0),
+                GridUnits::Pixels => (1.0, 0.0),
+            };
+            GridAxis { len, slope, middle, clamps: op.surround == Surround::Border }
+        });
+        return resample::bilinear(axes, x, grid, points_per_image, out);
+    }
+    resample::sample(channels, out, |point, neighbours, out| {
+        find_neighbours(op, sizes, point / points_per_image, &grid[point * sizes.len()..], neighbours);
+        neighbours.add_up(level, x, out);
+    });
 }
 
 /// For the point whose coordinates come first in `grid`.

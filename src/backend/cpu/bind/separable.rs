@@ -2,7 +2,7 @@
 
 use super::epilogue::{self, PostOps};
 use super::window::{axes_of, output_size};
-use crate::backend::cpu::kernel::{Binding, Kernel, Site};
+use crate::backend::cpu::kernel::{Binding, Kernel, Site, as_matrix};
 use crate::error::Result;
 use crate::ir::ops::{Epilogue, SeparableConv};
 use crate::kernels::product::OutType;
@@ -37,7 +37,7 @@ fn prepare(site: &Site<'_>) -> Result<Kernel> {
         let (input, shape, size) = (call.inputs[0].shape(), call.outputs[0].shape(), call.output_size());
         let (axes, steps) =
             (axes_of(&window, input, shape, call.bindings)?, steps.each_ref().map(|steps| steps.of(&call, size)));
-        let pixels = call.matrix(0, [input[..3].iter().product(), input[3]]);
+        let pixels = call.matrix(0, as_matrix(input));
         let out = call.destination(size, OutType::Real).with_steps(&steps[last], 0);
         tuned.get(output_size(shape))?.run(&axes, pixels, [&steps[0], &steps[1]], out);
         Ok(())

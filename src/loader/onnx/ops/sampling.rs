@@ -5,10 +5,10 @@ use super::window::{explicit_window, kernel_of, spatial_sizes};
 use super::{Node, Outputs, Rule};
 use crate::check;
 use crate::error::Result;
-use crate::ir::ops::{Binary, Filter, GridSample, GridUnits, OverlapAdd, Rounding, Sizes, Span, Surround, Window};
-use crate::ir::{Builder, Relation, ValueId};
+use crate::ir::ops::{Filter, GridSample, GridUnits, OverlapAdd, Rounding, Sizes, Span, Surround, Window};
+use crate::ir::{Builder, Relation};
 use crate::loader::layers::stack;
-use crate::tensor::{DType, Dim, Dims};
+use crate::tensor::{Dim, Dims};
 
 pub(super) const RULES: &[Rule] = &[
     Rule::new("AffineGrid", 20, affine_grid),
@@ -39,15 +39,6 @@ pub(super) fn grid_sample(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     Ok(vec![b.channels_first(y)?])
 }
 
-/// `step * i` at position `i` along `axis` of `dims`. The other axes have size 1.
-fn ramp(b: &mut Builder, dtype: DType, dims: &[Dim], axis: usize, step: usize) -> Result<ValueId> {
-    let mut shape = vec![Dim::ONE; dims.len()];
-    shape[axis] = dims[axis].clone();
-    let positions = b.iota(dtype, dims[axis].clone())?;
-    let positions = b.with_scalar(Binary::Mul, positions, step as f64)?;
-    b.reshape(positions, &shape)
-}
-
 fn affine_grid(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let (theta, shape, on_centres) = (n.input(0)?, n.extents(b, n.input(1)?)?, n.attr_or("align_corners", false)?);
     check!(matches!(shape.len(), 4 | 5), InvalidModel, "expected 4 or 5 sizes, found {}", shape.len())?;
@@ -60,7 +51,7 @@ fn affine_grid(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     for (axis, size) in sizes.iter().enumerate().rev() {
         let span = if on_centres { (size - 1).at_least(1) } else { size.clone() };
         let (last, span) = (b.sizes(Sizes::scalar(wide, size - 1))?, b.sizes(Sizes::scalar(wide, span))?);
-        let doubled = ramp(b, wide, sizes, axis, 2)?;
+        let doubled = b.ramp(wide, sizes, axis, 2.into())?;
         let centred = b.sub(doubled, last)?;
         coordinates.push(b.div(centred, span)?);
     }
@@ -135,8 +126,8 @@ fn deformable_conv(n: &Node<'_>, b: &mut Builder) -> Result<Outputs> {
     let tap_dims = tap_dims(b, &window, &kernel, &sizes)?;
     let (taps, stops): (Dim, Dim) = (kernel.iter().product(), tap_dims[rank..].iter().product());
     let coordinate = |axis: usize| {
-        let within = ramp(b, wide, &tap_dims, axis, window.dilations[axis])?;
-        let origin = ramp(b, wide, &tap_dims, rank + axis, window.strides[axis])?;
+        let within = b.ramp(wide, &tap_dims, axis, window.dilations[axis].into())?;
+        let origin = b.ramp(wide, &tap_dims, rank + axis, window.strides[axis].into())?;
         let before = b.sizes(Sizes::scalar(wide, window.pads[axis].0.clone()))?;
         b.add(within, origin).and_then(|padded| b.sub(padded, before))
     };
